@@ -34,9 +34,8 @@ class Memory:
     "The facts of a batch."
 
     chain: tuple[Text, ...]  # the distinct subjects, then (subject, relation) pairs, then whole facts
-    subject: Tensor  # (questions, facts): each place's subject, in the first link
-    object: Tensor  # (questions, facts): each place's object, in the last link
-    filled: Tensor  # (questions, facts): false where the place is empty
+    subject: Tensor  # (questions, facts): each place's subject in the first link, or -1 if the place is empty
+    object: Tensor  # (questions, facts): the same for its object, in the last link
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Batch:
     "Some questions, ready for a reader."
 
     text: Text  # stories, then questions; read at each question's blank and then at its mentions
-    mention: Tensor  # (questions, mentions): which read each mention is
+    mention: Tensor  # (questions, mentions): which read each mention is, then -1
     candidate: Tensor  # (questions, candidates, mentions): true where the mention is that candidate
     answer: Tensor  # (questions,)
     memory: Memory | None  # None if no question has a fact
@@ -81,9 +80,9 @@ class Batcher:
             parents = upload(link[first], self.device) if chain else None
             chain.append(Text(self._words(windows), Layout.ends(windows[:, 1]), parents))
             link = this_link
-            ends.append(np.zeros_like(places))
+            ends.append(np.full_like(places, -1))
             ends[-1][filled] = link
-        return Memory(tuple(chain), *(upload(array, self.device) for array in (ends[0], ends[2], filled)))
+        return Memory(tuple(chain), upload(ends[0], self.device), upload(ends[2], self.device))
 
     def __call__(self, rows: Array) -> Batch:
         "The batch of these questions."
@@ -96,7 +95,7 @@ class Batcher:
         layout = Layout.at(windows[:, 1], sequence, np.concatenate([questions.blank[rows], *offsets]))
 
         real = np.arange(counts.max()) < counts[:, None]
-        mention, owner = np.zeros(real.shape, dtype=np.int64), np.full(real.shape, -1)
+        mention, owner = np.full((2, *real.shape), -1)
         mention[real], owner[real] = size + np.arange(counts.sum()), np.concatenate(which)
         columns = torch.arange(questions.candidates.shape[1], device=self.device)
         candidate = upload(owner, self.device)[:, None] == columns[:, None]

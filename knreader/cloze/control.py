@@ -18,7 +18,7 @@ from ..data.vectors import NO_VECTORS
 from ..knowledge.facts import Fact, collect
 
 # %% ../../nbs/cloze/11_control.ipynb #a91dcc25
-_FOODS = [start + end for start in ("bl", "dr", "gl", "pr", "sn", "tw") for end in ("ick", "oop", "ax")]
+_FOODS = [start + end for start in ("bl", "dr", "gl", "pr", "sn", "tw") for end in ("iv", "oob", "ax")]
 _CREATURES = [start + end for start in ("f", "j", "m", "v", "w", "z") for end in ("ubble", "arn", "eep")]
 
 

@@ -9,9 +9,10 @@ __all__ = ['attend', 'KnReader', 'new_reader']
 import torch
 from torch import Tensor, nn
 
-from .as_reader import ASReader, Reading, gather
+from .as_reader import ASReader, Reading
 from .batches import Batch, Memory
 from .config import INTERACTIONS, Config
+from ..kernels.attention import dots, mix
 
 # %% ../../nbs/cloze/07_knreader.ipynb #5e0e816a
 def attend(match: Tensor, filled: Tensor) -> Tensor:
@@ -27,32 +28,32 @@ class KnReader(ASReader):
         self.used = [INTERACTIONS.index(name) for name in config.interactions.split(",")]
         self.weights = nn.Parameter(torch.ones(len(self.used)))
 
-    def remember(self, memory: Memory, embedded: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        "The keys and the values, each (questions, facts, width)."
+    def remember(self, memory: Memory, embedded: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        "The keys and the values, each as a table of states and every question's rows of it."
         states: list[Tensor] = []
         for link, (vectors, rows) in zip(memory.chain, embedded, strict=True):
             initial = None if link.parents is None else states[-1].index_select(0, link.parents)
             states.append(self.bigru(vectors, rows, link.layout, initial))
-        values = gather(states[2], memory.object)
-        return gather(states[0], memory.subject) if self.config.memory == "subj-obj" else values, values
+        values = states[2], memory.object
+        return [(states[0], memory.subject) if self.config.memory == "subj-obj" else values, values]
 
     def read(self, batch: Batch) -> Reading:
         "Each interaction's logit for every mention, and the attention to the facts."
-        memory, gamma = batch.memory, self.config.gamma
+        memory, gamma, size = batch.memory, self.config.gamma, len(batch.answer)
         text, *links = self.embed([batch.text, *(memory.chain if memory else ())])
-        query, mentions = self.context(batch, *text)
-        query = query[:, None]
-        if memory:
-            (keys, values), filled = self.remember(memory, links), memory.filled[:, None]
-        else:
-            keys, values, filled = query[:, :0], query[:, :0], batch.candidate[:, :1, :0]
-        query_attention, mention_attention = attend(query @ keys.mT, filled), attend(mentions @ keys.mT, filled)
-        queries = torch.cat([query, gamma * query + (1 - gamma) * (query_attention @ values)], dim=1)  # ctx and kn
-        plain = queries @ mentions.mT
-        enriched = gamma * plain + (1 - gamma) * (queries @ values.mT @ mention_attention.mT)
+        states = self.bigru(*text, batch.text.layout)
+        keys, values = self.remember(memory, links) if memory else [(states, batch.mention[:, :0])] * 2
+        blank = torch.arange(size, device=states.device)[:, None]
+
+        attention = attend(dots(states, torch.cat([blank, batch.mention], 1), *keys), keys[1][:, None] >= 0)
+        query_attention, mention_attention, query = attention[:, 0], attention[:, 1:], states[:size]
+        both = torch.cat([query, gamma * query + (1 - gamma) * mix(query_attention, *values)])
+        queries = both, torch.cat([blank, blank + size], 1)  # ctx, then ctx + kn
+        plain = dots(*queries, states, batch.mention)
+        enriched = gamma * plain + (1 - gamma) * (dots(*queries, *values) @ mention_attention.mT)
         terms = [plain[:, 0], enriched[:, 0], plain[:, 1], enriched[:, 1]]  # in the order of INTERACTIONS
         weighted = torch.stack([terms[n] for n in self.used], dim=1) * self.weights[:, None]
-        return Reading(weighted, query_attention[:, 0], mention_attention)
+        return Reading(weighted, query_attention, mention_attention)
 
 
 def new_reader(config: Config, words: int) -> ASReader:

@@ -52,6 +52,8 @@ def pick_device(name: str = "auto") -> torch.device:
 
 def precision_of(config: Config, device: torch.device) -> str:
     "What `auto` comes to on this device."
+    if config.precision == "bf16" and not has_bf16(device):
+        raise InputError(f"bf16 can't be used on this {device.type}; use the precision auto or fp32")
     return ("bf16" if has_bf16(device) else "fp32") if config.precision == "auto" else config.precision
 
 

@@ -44,7 +44,7 @@ def checksum(arrays: Arrays) -> str:
     crc = 0
     for name, array in sorted(arrays.items()):
         crc = zlib.crc32(f"{name}{array.shape}{array.dtype}".encode(), crc)
-        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+        crc = zlib.crc32(array.ravel().view(np.uint8).data, crc)
     return f"{crc:08x}"
 
 

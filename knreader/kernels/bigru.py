@@ -57,4 +57,4 @@ def has_bf16(device: torch.device) -> bool:
     "Whether the device has instructions for bfloat16 products."
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return native.multiplies_bf16()

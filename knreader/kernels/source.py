@@ -9,8 +9,8 @@ __all__ = ['SOURCE']
 _NUMBERS = r"""
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/native/CPUBlas.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/alloc_cpu.h>
@@ -19,6 +19,7 @@ _NUMBERS = r"""
 #include <bit>
 #include <map>
 #include <mutex>
+#include <sys/mman.h>
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
@@ -63,6 +64,9 @@ Tensor pooled(int64_t rows, int64_t columns, at::ScalarType type) {
       pool.erase(fit);
     }
     block = c10::alloc_cpu(size += size / 4);
+#ifdef MADV_HUGEPAGE
+    if (size >> 22) madvise((void*)((uintptr_t(block) + 65535) & ~65535), size - 65536, MADV_HUGEPAGE);
+#endif
   }
   auto give_back = [size](void* freed) { std::lock_guard guard(pool_lock); pool.emplace(size, freed); };
   return at::from_blob(block, {rows, columns}, give_back, at::dtype(type));
@@ -87,37 +91,78 @@ template <class Work> void each_direction(Work work) {
     c10::InferenceMode no_autograd;
     [[maybe_unused]] FlushDenormals flush;
     for (int64_t direction = first; direction < last; direction++) work(direction);
+    at::native::cpublas::brgemm_release(/* the matrix unit, on processors with AMX */ true);
   });
-}
-
-// A matrix at `start`, without the dispatcher's cost for a slice.
-template <class T> Tensor matrix(T* start, int64_t rows, int64_t columns) {
-  return at::from_blob(start, {rows, columns}, at::dtype(sizeof(T) == 2 ? at::kBFloat16 : at::kFloat));
 }
 
 // Rows of the table of input products are visited in no order that the processor could foresee.
 template <class T> inline void prefetch(const T* start, int64_t count) {
   for (int64_t j = 0; j < count; j += 64 / sizeof(T)) __builtin_prefetch(start + j, 0, 2);
 }
-
-void add_product(Tensor sum, const Tensor& left, const Tensor& right) {
-  if (left.scalar_type() == at::kFloat) sum.addmm_(left, right);
-  else sum.add_(at::mm(left, right));
-}
 """
 
 # %% ../../nbs/kernels/03_source.ipynb #12e680bf
+_PRODUCTS = r"""
+constexpr int64_t PANEL = 64, TILE = 96, BLOCK = 384;
+template <class T> constexpr auto TYPE = sizeof(T) == 2 ? at::kBFloat16 : at::kFloat;
+
+// The right-hand side of products, with up to `depth` rows.
+template <class T> struct Panels {
+  static constexpr int64_t PAIR = 4 / sizeof(T);
+  int64_t depth, width;
+  Tensor panels;
+  Panels(int64_t depth, int64_t width) : depth(depth), width(width), panels(pooled(depth, width + PANEL, TYPE<T>)) {}
+  explicit Panels(const Tensor& matrix) : Panels(matrix.size(0), matrix.size(1)) {
+    fill(data<T>(matrix.to(TYPE<T>).contiguous()), depth, depth);
+  }
+  void fill(const T* from, int64_t rows, int64_t padded) {
+    depth = padded;
+    for (int64_t left = 0; left < width; left += PANEL) {
+      T* __restrict to = data<T>(panels) + left * depth;
+      const int64_t count = std::min(PANEL, width - left), whole = rows / PAIR * PAIR;
+      for (int64_t i = 0; i < whole; i += PAIR)
+        for (int64_t j = 0; j < count; j++)
+          for (int64_t p = 0; p < PAIR; p++) to[i * PANEL + j * PAIR + p] = from[(i + p) * width + left + j];
+      std::fill(to + whole * PANEL, to + depth * PANEL, T{});
+      for (int64_t j = 0; whole < rows && j < count; j++) to[whole * PANEL + j * PAIR] = from[whole * width + left + j];
+    }
+  }
+  // out = left * this, or out += left * this
+  void multiply(const T* left, int64_t rows, float* out, bool add) const {
+    using Torch = std::conditional_t<PAIR == 2, at::BFloat16, float>;
+    for (int64_t top = 0; top < rows; top += TILE)
+      for (int64_t j = 0; j < width; j += PANEL)
+        at::native::cpublas::brgemm(std::min(TILE, rows - top), std::min(PANEL, width - j), depth, depth, PANEL, width,
+                                    add, (const Torch*)left + top * depth, data<Torch>(panels) + j * depth,
+                                    out + top * width + j, PAIR == 2);
+  }
+};
+
+// sum += transpose(left) * right, for up to BLOCK rows of each
+template <class T> void add_outer(const Tensor& sum, const T* left, const T* right, int64_t rows) {
+  const int64_t height = sum.size(0), depth = (rows + 31) / 32 * 32;  // each shape is compiled, so we keep to a few
+  Panels<T> panels(BLOCK, sum.size(1));
+  panels.fill(right, rows, depth);
+  Tensor transposed = pooled(height, BLOCK, TYPE<T>);
+  T* __restrict to = data<T>(transposed);
+  for (int64_t top = 0; top < depth; top += 16)
+    for (int64_t j = 0; j < height; j++) {
+      if (top + 16 <= rows) for (int64_t i = 0; i < 16; i++) to[j * depth + top + i] = left[(top + i) * height + j];
+      else for (int64_t i = top; i < top + 16; i++) to[j * depth + i] = i < rows ? left[i * height + j] : T{};
+    }
+  panels.multiply(to, height, data<float>(sum), true);
+}
+"""
+
+# %% ../../nbs/kernels/03_source.ipynb #fc3d918d
 _CELL = r"""
 template <class T>
-inline void cell(int64_t H, const T* a, const T* b, const float* a_bias, const float* b_bias,
-                 float* h, T* kept, T* next) {
+inline void cell(int64_t H, const T* a, const float* b, const float* bias_n, float* h, T* kept, T* next) {
 #pragma omp simd
   for (int64_t j = 0; j < H; j++) {
     int64_t jz = H + j, jn = 2 * H + j;
-    float r = sigmoid(load(a[j]) + a_bias[j] + load(b[j]) + b_bias[j]);
-    float z = sigmoid(load(a[jz]) + a_bias[jz] + load(b[jz]) + b_bias[jz]);
-    float b_n = load(b[jn]) + b_bias[jn];
-    float n = 2 * sigmoid(2 * (load(a[jn]) + a_bias[jn] + r * b_n)) - 1;
+    float r = sigmoid(load(a[j]) + b[j]), z = sigmoid(load(a[jz]) + b[jz]), b_n = b[jn] + bias_n[j];
+    float n = 2 * sigmoid(2 * (load(a[jn]) + r * b_n)) - 1;
     h[j] = n + z * (h[j] - n);
     store(next + j, h[j]);
     store(kept + j, r), store(kept + jz, z), store(kept + jn, n), store(kept + 3 * H + j, b_n);
@@ -142,46 +187,53 @@ inline void cell_backward(int64_t H, const T* kept, const T* h, float* g, float*
 
 // One direction's arguments: the packed layout, with its reads sorted by row, then the initial state and the weights.
 struct Direction {
-  static constexpr int64_t ARGUMENTS = 9, TILE = 256, BLOCK = 768;
+  static constexpr int64_t ARGUMENTS = 9;
   const int64_t *sizes, *inputs, *read_row, *read_slot;
   int64_t steps, rows, reads, H;
   Tensor initial, input_weight, state_weight, input_bias, state_bias;
-  Direction(const Tensor* t, at::ScalarType type)
+  explicit Direction(const Tensor* t)
       : sizes(data<int64_t>(t[0])), inputs(data<int64_t>(t[1])), read_row(data<int64_t>(t[2])),
         read_slot(data<int64_t>(t[3])), steps(t[0].numel()), rows(t[1].numel()), reads(t[2].numel()), H(t[6].size(1)),
-        initial(t[4]), input_weight(t[5].to(type)), state_weight(t[6].to(type)), input_bias(t[7]), state_bias(t[8]) {}
+        initial(t[4]), input_weight(t[5]), state_weight(t[6]), input_bias(t[7]), state_bias(t[8]) {}
   bool from_zero(int64_t step) const { return step == 0 && initial.numel() == 0; }
 };
 """
 
-# %% ../../nbs/kernels/03_source.ipynb #fc3d918d
+# %% ../../nbs/kernels/03_source.ipynb #3436d5a3
 _FORWARD = r"""
 template <class T>
 void forward(const Direction& d, const Tensor& vectors, const Tensor& befores, const Tensor& kepts,
              bool keep, float* out) {
-  const int64_t H = d.H, widest = d.sizes[0];
-  const auto type = vectors.scalar_type();
-  Tensor table = pooled(vectors.size(0), 3 * H, type), products = pooled(d.TILE + 1, 3 * H, type).zero_();
-  Tensor states = pooled(widest, H, at::kFloat), weight = d.state_weight.t().contiguous();
-  at::mm_out(table, vectors, d.input_weight.t());
-  if (d.from_zero(0)) states.zero_();
+  const int64_t H = d.H, widest = d.sizes[0], distinct = vectors.size(0);
+  const Panels<T> input_weight(d.input_weight.t()), state_weight(d.state_weight.t());
+  Tensor table = pooled(distinct, 3 * H, TYPE<T>), products = pooled(TILE + 1, 3 * H, at::kFloat);
+  Tensor states = pooled(widest, H, at::kFloat), biases = d.input_bias.clone();
+  biases.slice(0, 0, 2 * H).add_(d.state_bias.slice(0, 0, 2 * H));
+  T *a = data<T>(table), *before = data<T>(befores), *kept = data<T>(kepts);
+  float *h = data<float>(states), *b = data<float>(products), *bias = data<float>(biases);
+  float* bias_n = data<float>(d.state_bias) + 2 * H;
+  T* unused = (T*)(b + TILE * 3 * H);
+
+  for (int64_t top = 0; top < distinct; top += TILE) {
+    const int64_t height = std::min(TILE, distinct - top);
+    input_weight.multiply(data<T>(vectors) + top * vectors.size(1), height, b, false);
+    for (int64_t i = 0; i < height; i++)
+      for (int64_t j = 0; j < 3 * H; j++) store(a + (top + i) * 3 * H + j, b[i * 3 * H + j] + bias[j]);
+  }
+  if (d.from_zero(0)) states.zero_(), products.zero_();
   else states.copy_(d.initial);
-  T *a = data<T>(table), *b = data<T>(products), *before = data<T>(befores), *kept = data<T>(kepts);
-  T* unused = b + d.TILE * 3 * H;
-  float *h = data<float>(states), *a_bias = data<float>(d.input_bias), *b_bias = data<float>(d.state_bias);
-  matrix(before, widest, H).copy_(states);
+  for (int64_t j = 0; j < widest * H; j++) store(before + j, h[j]);
 
   for (int64_t step = 0, first = 0, read = 0; step < d.steps; first += d.sizes[step++]) {
     const int64_t size = d.sizes[step], going_on = step + 1 < d.steps ? d.sizes[step + 1] : 0;
     T *now = before + (keep ? first * H : 0), *next = before + (keep ? (first + size) * H : 0);
-    for (int64_t top = 0; top < size; top += d.TILE) {
-      const int64_t height = std::min(d.TILE, size - top);
-      Tensor product = matrix(b, height, 3 * H);
-      if (!d.from_zero(step)) at::mm_out(product, matrix(now + top * H, height, H), weight);
+    for (int64_t top = 0; top < size; top += TILE) {
+      const int64_t height = std::min(TILE, size - top);
+      if (!d.from_zero(step)) state_weight.multiply(now + top * H, height, b, false);
       for (int64_t i = top; i < top + height; i++) {
         const int64_t row = first + i;
-        prefetch(a + d.inputs[std::min(row + 2, d.rows - 1)] * 3 * H, 3 * H);
-        cell(H, a + d.inputs[row] * 3 * H, b + (i - top) * 3 * H, a_bias, b_bias, h + i * H,
+        prefetch(a + d.inputs[std::min(row + 3, d.rows - 1)] * 3 * H, 3 * H);
+        cell(H, a + d.inputs[row] * 3 * H, b + (i - top) * 3 * H, bias_n, h + i * H,
              kept + (keep ? row * 4 * H : 0), i < going_on ? next + i * H : unused);
         for (; read < d.reads && d.read_row[read] == row; read++)
           std::copy_n(h + i * H, H, out + d.read_slot[read] * 2 * H);
@@ -202,59 +254,65 @@ Tensors both_forward(const Tensor& vectors, at::TensorList arguments, bool keep)
   }
   each_direction([&](int64_t n) {
     auto run = type == at::kFloat ? forward<float> : forward<Bf16>;
-    Direction d(arguments.data() + n * Direction::ARGUMENTS, type);
+    Direction d(arguments.data() + n * Direction::ARGUMENTS);
     run(d, vectors, results[1 + 2 * n], results[2 + 2 * n], keep, data<float>(results[0]) + n * H);
   });
   return results;
 }
 """
 
-# %% ../../nbs/kernels/03_source.ipynb #3436d5a3
+# %% ../../nbs/kernels/03_source.ipynb #767b3383
 _BACKWARD = r"""
 template <class T>
 void backward(const Direction& d, const Tensor& vectors, T* before, T* kept, const float* d_out, Tensor* results) {
-  const int64_t H = d.H;
-  const auto type = vectors.scalar_type();
+  const int64_t H = d.H, distinct = vectors.size(0), width = vectors.size(1);
+  const Panels<T> input_weight(d.input_weight), state_weight(d.state_weight);
   Tensor &d_vectors = results[0], &d_states = results[1], &d_input_weight = results[2], &d_state_weight = results[3];
-  Tensor d_table = pooled(vectors.size(0), 3 * H, at::kFloat).zero_(), block = pooled(d.BLOCK, 3 * H, type);
+  Tensor d_table = pooled(distinct, 3 * H, at::kFloat).zero_(), block = pooled(BLOCK, 3 * H, TYPE<T>);
   float *g = data<float>(d_states), *d_a = data<float>(d_table), *d_bias = data<float>(results[5]);
   int64_t read = d.reads - 1, held = 0, lowest = d.rows;  // the block's last `held` rows start at the row `lowest`
-  auto d_b = [&] { return data<T>(block) + (d.BLOCK - held) * 3 * H; };
+  auto d_b = [&] { return data<T>(block) + (BLOCK - held) * 3 * H; };
   auto flush = [&] {
-    if (held) add_product(d_state_weight, matrix(d_b(), held, 3 * H).t(), matrix(before + lowest * H, held, H));
+    if (held) add_outer(d_state_weight, before + lowest * H, d_b(), held);
     held = 0;
   };
 
   for (int64_t step = d.steps - 1, first = d.rows; step >= 0; step--) {
     first -= d.sizes[step];
-    for (int64_t bottom = d.sizes[step]; bottom > 0; bottom -= d.TILE) {
-      const int64_t height = std::min(d.TILE, bottom), top = bottom - height;
-      if (held + height > d.BLOCK || d.from_zero(step)) flush();
+    for (int64_t bottom = d.sizes[step]; bottom > 0; bottom -= TILE) {
+      const int64_t height = std::min(TILE, bottom), top = bottom - height;
+      if (held + height > BLOCK || d.from_zero(step)) flush();
       held += height, lowest -= height;
       for (int64_t i = bottom - 1; i >= top; i--) {
-        const int64_t row = first + i, ahead = std::max<int64_t>(row - 2, 0);
+        const int64_t row = first + i, ahead = std::max<int64_t>(row - 4, 0);
         prefetch(d_a + d.inputs[ahead] * 3 * H, 3 * H), prefetch(kept + ahead * 4 * H, 4 * H);
+        prefetch(before + ahead * H, H);
         for (; read >= 0 && d.read_row[read] == row; read--)
           for (int64_t j = 0; j < H; j++) g[i * H + j] += d_out[d.read_slot[read] * 2 * H + j];
         cell_backward(H, kept + row * 4 * H, before + row * H, g + i * H, d_a + d.inputs[row] * 3 * H,
                       d_b() + (i - top) * 3 * H, d_bias + 2 * H);
       }
       if (d.from_zero(step)) held = 0;
-      else add_product(matrix(g + top * H, height, H), matrix(d_b(), height, 3 * H), d.state_weight);
+      else state_weight.multiply(d_b(), height, g + top * H, true);
     }
   }
   flush();
 
-  for (int64_t top = 0; top < vectors.size(0); top += d.BLOCK) {
-    Tensor exact = d_table.slice(0, top, top + d.BLOCK), part = exact.to(type);
-    results[4].add_(exact.sum(0));
-    add_product(d_input_weight, part.t(), vectors.slice(0, top, top + d.BLOCK));
-    add_product(d_vectors.slice(0, top, top + d.BLOCK), part, d.input_weight);
+  float* d_input_bias = data<float>(results[4]);
+  for (int64_t top = 0; top < distinct; top += BLOCK) {
+    const int64_t height = std::min(BLOCK, distinct - top);
+    T* part = data<T>(block);
+    for (int64_t i = 0; i < height; i++) {
+      const float* exact = d_a + (top + i) * 3 * H;
+      for (int64_t j = 0; j < 3 * H; j++) d_input_bias[j] += exact[j], store(part + i * 3 * H + j, exact[j]);
+    }
+    add_outer(d_input_weight, data<T>(vectors) + top * width, part, height);
+    input_weight.multiply(part, height, data<float>(d_vectors) + top * width, false);
   }
-  std::copy_n(data<float>(results[4]), 2 * H, d_bias);  // the two biases of r and of z have one gradient
+  std::copy_n(d_input_bias, 2 * H, d_bias);  // the two biases of r and of z have one gradient
 }
 
-// Returns, for each direction, the gradients of the vectors, the initial state and the four weights.
+// Returns, for each direction, the gradients of the vectors, the initial state and the four transposed weights.
 Tensors both_backward(const Tensor& vectors, at::TensorList arguments, at::TensorList saved, const Tensor& d_out) {
   const auto type = vectors.scalar_type();
   const int64_t H = arguments[6].size(1);
@@ -262,11 +320,11 @@ Tensors both_backward(const Tensor& vectors, at::TensorList arguments, at::Tenso
   for (auto first : {int64_t(0), Direction::ARGUMENTS}) {
     results.push_back(pooled(vectors.size(0), vectors.size(1), at::kFloat));
     results.push_back(pooled(*data<int64_t>(arguments[first]), H, at::kFloat));
-    for (int64_t n = 5; n < 9; n++) results.push_back(at::zeros(arguments[first + n].sizes(), at::dtype(at::kFloat)));
+    for (int64_t n = 5; n < 9; n++) results.push_back(at::zeros(arguments[first + n].t().sizes(), at::kFloat));
   }
   each_direction([&](int64_t n) {
-    Direction d(arguments.data() + n * Direction::ARGUMENTS, type);
-    results[6 * n].zero_(), results[6 * n + 1].zero_();
+    Direction d(arguments.data() + n * Direction::ARGUMENTS);
+    results[6 * n + 1].zero_();
     const Tensor &before = saved[2 * n], &kept = saved[2 * n + 1];
     const float* incoming = data<float>(d_out) + n * H;
     if (type == at::kFloat) backward(d, vectors, data<float>(before), data<float>(kept), incoming, &results[6 * n]);
@@ -274,9 +332,47 @@ Tensors both_backward(const Tensor& vectors, at::TensorList arguments, at::Tenso
   });
   return results;
 }
+"""
+
+# %% ../../nbs/kernels/03_source.ipynb #2f589349
+_ATTENTION = r"""
+template <class Work> void each_pair(const Tensor& ours, const Tensor& theirs, Work work) {
+  const int64_t questions = ours.size(0), M = ours.size(1), P = theirs.size(1);
+  const int64_t *left = data<int64_t>(ours), *right = data<int64_t>(theirs);
+  [[maybe_unused]] FlushDenormals flush;
+  for (int64_t q = 0; q < questions; q++)
+    for (int64_t top = 0; top < P; top += 16)  // a few rows at a time stay in the nearest cache
+      for (int64_t m = q * M; m < (q + 1) * M; m++)
+        for (int64_t p = top; left[m] >= 0 && p < std::min(top + 16, P); p++)
+          if (right[q * P + p] >= 0) work(m * P + p, left[m], right[q * P + p]);
+}
+
+Tensor dots(const Tensor& left, const Tensor& ours, const Tensor& right, const Tensor& theirs) {
+  Tensor result = at::zeros({ours.size(0), ours.size(1), theirs.size(1)}, at::kFloat);
+  float *out = data<float>(result), *x = data<float>(left), *y = data<float>(right);
+  each_pair(ours, theirs, [=, W = right.size(1)](int64_t pair, int64_t i, int64_t k) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t j = 0; j < W; j++) sum += x[i * W + j] * y[k * W + j];
+    out[pair] = sum;
+  });
+  return result;
+}
+
+Tensor mix(const Tensor& weights, int64_t rows, const Tensor& ours, const Tensor& right, const Tensor& theirs) {
+  Tensor result = pooled(rows, right.size(1), at::kFloat).zero_();
+  float *out = data<float>(result), *w = data<float>(weights), *y = data<float>(right);
+  each_pair(ours, theirs, [=, W = right.size(1)](int64_t pair, int64_t i, int64_t k) {
+    const float weight = w[pair];
+#pragma omp simd
+    for (int64_t j = 0; j < W; j++) out[i * W + j] += weight * y[k * W + j];
+  });
+  return result;
+}
 
 TORCH_LIBRARY(knreader, library) {
   library.def("forward", both_forward).def("backward", both_backward).def("release", release);
+  library.def("dots", dots).def("mix", mix);
 }
 """
-SOURCE = _NUMBERS + _MEMORY + _CELL + _FORWARD + _BACKWARD
+SOURCE = _NUMBERS + _MEMORY + _PRODUCTS + _CELL + _FORWARD + _BACKWARD + _ATTENTION
