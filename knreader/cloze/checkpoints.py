@@ -9,6 +9,7 @@ __all__ = ['CHECKPOINT_VERSION', 'Trained', 'as_arrays', 'as_tensors', 'save_che
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,11 +43,15 @@ def as_tensors(arrays: Arrays) -> dict[str, Tensor]:
     return {name: torch.tensor(array) for name, array in arrays.items()}
 
 
-def save_checkpoint(path: Path, trained: Trained) -> None:
-    "Write a checkpoint atomically."
+def save_checkpoint(path: Path, trained: Trained, small: bool = False) -> None:
+    "Write a checkpoint atomically. `small` rounds each word vector to 255 levels, for a quarter of the size."
     about = {"version": CHECKPOINT_VERSION, "config": asdict(trained.reader.config), "data": trained.kind}
     arrays = {"checkpoint": to_array(about), "words": to_array(trained.vocabulary.words)}
-    save_arrays(path, arrays | nest({"weights": as_arrays(trained.reader.state_dict())}))
+    weights = as_arrays(trained.reader.state_dict())
+    if small:
+        arrays["scale"] = np.abs(weights["embedding"]).max(1, keepdims=True).clip(min=1e-12) / 127
+        weights["embedding"] = (weights["embedding"] / arrays["scale"]).round().astype(np.int8)
+    save_arrays(path, arrays | nest({"weights": weights}))
 
 
 def load_checkpoint(path: Path) -> Trained:
@@ -59,7 +64,8 @@ def load_checkpoint(path: Path) -> Trained:
         vocabulary = Vocabulary(from_array(arrays["words"]))
         with torch.random.fork_rng([]):
             reader = new_reader(configure(**about["config"]), len(vocabulary))
-        reader.load_state_dict(as_tensors(part(arrays, "weights")))
+        weights = part(arrays, "weights")
+        reader.load_state_dict(as_tensors(weights | {"embedding": weights["embedding"] * arrays.get("scale", 1)}))
         return Trained(reader.eval(), vocabulary, about["data"])
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -29,7 +29,7 @@ class Config:
 
     preset: str = _setting("paper", "The settings to start from", "auto", "smoke", "cpu", "paper")
     model: str = _setting("knreader", "Which reader", "knreader", "as-reader")
-    task: str = _setting("CN", "Common nouns or named entities", "CN", "NE")
+    task: str = _setting("CN", "Common nouns, named entities, or the two together", "CN", "NE", "both")
     data: str = _setting("auto", "The kind of data", "auto", *KINDS)
     seed: int = _setting(1, "Decides the first weights, the order of questions and dropout", within=(0, 2**31 - 1))
 

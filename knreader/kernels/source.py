@@ -31,10 +31,7 @@ enum class Bf16 : uint16_t {};
 inline float load(float x) { return x; }
 inline float load(Bf16 x) { return bit_cast<float>(uint32_t(x) << 16); }
 inline void store(float* to, float x) { *to = x; }
-inline void store(Bf16* to, float x) {  // to the nearest, and ties to even
-  uint32_t bits = bit_cast<uint32_t>(x);
-  *to = Bf16((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
+inline void store(Bf16* to, float x) { *to = Bf16((bit_cast<uint32_t>(x) + 0x8000) >> 16); }
 template <class T> T* data(const Tensor& tensor) { return static_cast<T*>(tensor.data_ptr()); }
 
 inline float sigmoid(float x) {
@@ -157,15 +154,20 @@ template <class T> void add_outer(const Tensor& sum, const T* left, const T* rig
 # %% ../../nbs/kernels/03_source.ipynb #fc3d918d
 _CELL = r"""
 template <class T>
-inline void cell(int64_t H, const T* a, const float* b, const float* bias_n, float* h, T* kept, T* next) {
+inline void cell(int64_t H, const T* a, float* b, const float* bias_n, float* h, T* kept, T* next) {
+  float *r = b, *z = b + H, *n = b + 2 * H;  // three short loops overlap better in the processor than one long chain
+#pragma omp simd
+  for (int64_t j = 0; j < 2 * H; j++) store(kept + j, b[j] = sigmoid(load(a[j]) + b[j]));
 #pragma omp simd
   for (int64_t j = 0; j < H; j++) {
-    int64_t jz = H + j, jn = 2 * H + j;
-    float r = sigmoid(load(a[j]) + b[j]), z = sigmoid(load(a[jz]) + b[jz]), b_n = b[jn] + bias_n[j];
-    float n = 2 * sigmoid(2 * (load(a[jn]) + r * b_n)) - 1;
-    h[j] = n + z * (h[j] - n);
-    store(next + j, h[j]);
-    store(kept + j, r), store(kept + jz, z), store(kept + jn, n), store(kept + 3 * H + j, b_n);
+    const float b_n = n[j] + bias_n[j];
+    store(kept + 3 * H + j, b_n);
+    n[j] = 2 * sigmoid(2 * (load(a[2 * H + j]) + r[j] * b_n)) - 1;
+  }
+#pragma omp simd
+  for (int64_t j = 0; j < H; j++) {
+    store(next + j, h[j] = n[j] + z[j] * (h[j] - n[j]));
+    store(kept + 2 * H + j, n[j]);
   }
 }
 
@@ -220,7 +222,7 @@ void forward(const Direction& d, const Tensor& vectors, const Tensor& befores, c
     for (int64_t i = 0; i < height; i++)
       for (int64_t j = 0; j < 3 * H; j++) store(a + (top + i) * 3 * H + j, b[i * 3 * H + j] + bias[j]);
   }
-  if (d.from_zero(0)) states.zero_(), products.zero_();
+  if (d.from_zero(0)) states.zero_();
   else states.copy_(d.initial);
   for (int64_t j = 0; j < widest * H; j++) store(before + j, h[j]);
 
@@ -229,7 +231,8 @@ void forward(const Direction& d, const Tensor& vectors, const Tensor& befores, c
     T *now = before + (keep ? first * H : 0), *next = before + (keep ? (first + size) * H : 0);
     for (int64_t top = 0; top < size; top += TILE) {
       const int64_t height = std::min(TILE, size - top);
-      if (!d.from_zero(step)) state_weight.multiply(now + top * H, height, b, false);
+      if (d.from_zero(step)) std::fill_n(b, height * 3 * H, 0.f);
+      else state_weight.multiply(now + top * H, height, b, false);
       for (int64_t i = top; i < top + height; i++) {
         const int64_t row = first + i;
         prefetch(a + d.inputs[std::min(row + 3, d.rows - 1)] * 3 * H, 3 * H);
