@@ -26,16 +26,15 @@ class Workspace:
     test: bool = False  # whether a run must have scored the test questions
     device: str = "auto"
 
-    @property
-    def figures(self) -> Path:
-        "Where tables and plots go."
-        return self.root / ("figures" if self.publish else "runs/figures")
+    def check(self, kind: str) -> None:
+        "Refuse to publish what came from the sample."
+        if self.publish and kind == "sample":
+            raise InputError("runs on the sample are not published; `knreader report` rebuilds figures/ with no data")
 
     def name(self, config: Config) -> str:
         "What the run is called, on the data at hand."
         kinds, origins = provenance(config)
-        if self.publish and "sample" in kinds.values():
-            raise InputError("runs on the sample are not published; `knreader report` rebuilds figures/ with no data")
+        self.check(kinds["train"])
         return run_name(config, origins)
 
     def _path(self, name: str) -> Path:
