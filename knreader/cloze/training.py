@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVE_EVERY', 'first_reader', 'pick_device', 'precision_of', 'Learner', 'Progress', 'Paused', 'fit']
 
-# %% ../../nbs/cloze/10_training.ipynb #665f7eff
+# %% ../../nbs/cloze/10_training.ipynb #59228c37
 import math
 import time
 from contextlib import ExitStack, nullcontext
@@ -29,9 +29,9 @@ from ..data.files import InputError
 from ..data.progress import bar, say
 from ..data.vectors import Vectors
 from ..kernels.bigru import BiGRU, has_bf16
-from ..kernels.native import release_memory
+from ..kernels.native import available, release_memory
 
-# %% ../../nbs/cloze/10_training.ipynb #135b277c
+# %% ../../nbs/cloze/10_training.ipynb #39545fc7
 def first_reader(config: Config, vocabulary: Vocabulary, vectors: Vectors) -> ASReader:
     "An untrained reader, with GloVe's vectors where there are any."
     torch.manual_seed(config.seed)
@@ -41,7 +41,7 @@ def first_reader(config: Config, vocabulary: Vocabulary, vectors: Vectors) -> AS
     reader.embedding.detach()[rows[own], : matrix.shape[1]] = torch.from_numpy(matrix[own]).float()
     return reader
 
-# %% ../../nbs/cloze/10_training.ipynb #aacb36a7
+# %% ../../nbs/cloze/10_training.ipynb #db2829b1
 def pick_device(name: str = "auto") -> torch.device:
     "`auto` is the GPU if there is one."
     name = ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
@@ -52,7 +52,7 @@ def pick_device(name: str = "auto") -> torch.device:
 
 def precision_of(config: Config, device: torch.device) -> str:
     "What `auto` comes to on this device."
-    if config.precision == "bf16" and not has_bf16(device):
+    if config.precision == "bf16" and not (has_bf16(device) or (device.type == "cpu" and available())):
         raise InputError(f"bf16 can't be used on this {device.type}; use the precision auto or fp32")
     return ("bf16" if has_bf16(device) else "fp32") if config.precision == "auto" else config.precision
 
@@ -80,7 +80,7 @@ class Learner:
         self.optimizer.step()
         return loss.detach()
 
-# %% ../../nbs/cloze/10_training.ipynb #e2a55be0
+# %% ../../nbs/cloze/10_training.ipynb #7297a087
 SAVE_EVERY = 30  # seconds
 
 
@@ -130,7 +130,7 @@ def _resume(path: Path | None, learner: Learner) -> tuple[Arrays, Progress]:
     say(f"Resuming after {progress.seen:,} questions.")
     return part(arrays, "best"), progress
 
-# %% ../../nbs/cloze/10_training.ipynb #d837fb69
+# %% ../../nbs/cloze/10_training.ipynb #34985954
 def _seed(device: torch.device, *numbers: int) -> None:
     seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
     (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
@@ -148,7 +148,7 @@ def _validate(reader: ASReader, valid: Batcher, summed_loss: float, progress: Pr
 class Paused(Exception):
     "The time allowed ran out. The run is saved, and the same call carries on with it."
 
-# %% ../../nbs/cloze/10_training.ipynb #2ab3585f
+# %% ../../nbs/cloze/10_training.ipynb #67c19966
 def fit(
     config: Config,
     dataset: Dataset,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['available', 'release_memory', 'run_both', 'multiplies_bf16']
 
-# %% ../../nbs/kernels/04_native.ipynb #687f7f5a
+# %% ../../nbs/kernels/04_native.ipynb #551a6504
 import hashlib
 import os
 import platform
@@ -27,7 +27,7 @@ from torch.autograd.function import once_differentiable
 from .packing import Layout, Packed, pack
 from .source import SOURCE
 
-# %% ../../nbs/kernels/04_native.ipynb #8305ab1d
+# %% ../../nbs/kernels/04_native.ipynb #79e05683
 _INSTRUCTIONS = {
     "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512",
     "AVX2": "-mavx2 -mfma",
@@ -38,7 +38,8 @@ def _flags() -> list[str]:
     vectors = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), "")
     threads = "-fopenmp-simd" if sys.platform == "darwin" else "-fopenmp"
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return f"-std=c++20 -O3 -fno-trapping-math -ffp-contract=fast -shared -fPIC {vectors} {threads} {abi}".split()
+    machine = f"{vectors} {threads} {abi} -DBF16_INSTRUCTIONS={int(torch.cpu._is_avx512_bf16_supported())}"
+    return f"-std=c++20 -O3 -fno-trapping-math -ffp-contract=fast -shared -fPIC {machine}".split()
 
 
 def _compile(library: Path) -> None:
@@ -52,7 +53,7 @@ def _compile(library: Path) -> None:
         library.with_suffix(".sha256").write_text(hashlib.sha256(built.read_bytes()).hexdigest())
         built.replace(library)
 
-# %% ../../nbs/kernels/04_native.ipynb #0f367283
+# %% ../../nbs/kernels/04_native.ipynb #9ccd74c1
 def _library() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "knreader" / "derived"
     folder = Path(os.environ.get("KNREADER_CACHE") or home).expanduser() / "kernels"
@@ -85,7 +86,7 @@ def release_memory() -> None:
     if hasattr(torch.ops.knreader, "release"):
         torch.ops.knreader.release()
 
-# %% ../../nbs/kernels/04_native.ipynb #3ebfaa4e
+# %% ../../nbs/kernels/04_native.ipynb #93346384
 class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, keep: bool, dtype: torch.dtype, vectors: Tensor, *arguments: Tensor) -> Tensor:
@@ -126,10 +127,10 @@ def run_both(
     states: Tensor = _Kernel.apply(torch.is_grad_enabled(), dtype, vectors, *arguments)
     return states
 
-# %% ../../nbs/kernels/04_native.ipynb #2c48bcf8
+# %% ../../nbs/kernels/04_native.ipynb #f7f14fcb
 @cache
 def multiplies_bf16() -> bool:
-    "Whether the kernel can take `torch.bfloat16` here."
+    "Whether the kernel has instructions for `torch.bfloat16` products here."
     if not (torch.cpu._is_avx512_bf16_supported() and available()):
         return False
     packed = pack(Layout.ends(np.array([2])), reverse=False)

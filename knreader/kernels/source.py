@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SOURCE']
 
-# %% ../../nbs/kernels/03_source.ipynb #1e7d3647
+# %% ../../nbs/kernels/03_source.ipynb #27993305
 _NUMBERS = r"""
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
@@ -43,7 +43,7 @@ inline float sigmoid(float x) {
 }
 """
 
-# %% ../../nbs/kernels/03_source.ipynb #27bb67b3
+# %% ../../nbs/kernels/03_source.ipynb #40ff6591
 _MEMORY = r"""
 static std::mutex& pool_lock = *new std::mutex;  // never destroyed: tensors may outlive the library's statics
 static auto& pool = *new std::multimap<size_t, void*>;
@@ -98,40 +98,49 @@ template <class T> inline void prefetch(const T* start, int64_t count) {
 }
 """
 
-# %% ../../nbs/kernels/03_source.ipynb #12e680bf
+# %% ../../nbs/kernels/03_source.ipynb #9af4e6ae
 _PRODUCTS = r"""
 constexpr int64_t PANEL = 64, TILE = 96, BLOCK = 384;
 template <class T> constexpr auto TYPE = sizeof(T) == 2 ? at::kBFloat16 : at::kFloat;
 
 // The right-hand side of products, with up to `depth` rows.
 template <class T> struct Panels {
-  static constexpr int64_t PAIR = 4 / sizeof(T);
+  using Operand = std::conditional_t<BF16_INSTRUCTIONS, T, float>;
+  static constexpr bool WIDEN = sizeof(Operand) > sizeof(T);
+  static constexpr int64_t PAIR = 4 / sizeof(Operand);
+  static Operand operand(T x) { if constexpr (WIDEN) return load(x); else return x; }
   int64_t depth, width;
   Tensor panels;
-  Panels(int64_t depth, int64_t width) : depth(depth), width(width), panels(pooled(depth, width + PANEL, TYPE<T>)) {}
+  Panels(int64_t depth, int64_t width)
+      : depth(depth), width(width), panels(pooled(depth, width + PANEL, TYPE<Operand>)) {}
   explicit Panels(const Tensor& matrix) : Panels(matrix.size(0), matrix.size(1)) {
     fill(data<T>(matrix.to(TYPE<T>).contiguous()), depth, depth);
   }
   void fill(const T* from, int64_t rows, int64_t padded) {
     depth = padded;
     for (int64_t left = 0; left < width; left += PANEL) {
-      T* __restrict to = data<T>(panels) + left * depth;
+      Operand* __restrict to = data<Operand>(panels) + left * depth;
       const int64_t count = std::min(PANEL, width - left), whole = rows / PAIR * PAIR;
       for (int64_t i = 0; i < whole; i += PAIR)
         for (int64_t j = 0; j < count; j++)
-          for (int64_t p = 0; p < PAIR; p++) to[i * PANEL + j * PAIR + p] = from[(i + p) * width + left + j];
-      std::fill(to + whole * PANEL, to + depth * PANEL, T{});
-      for (int64_t j = 0; whole < rows && j < count; j++) to[whole * PANEL + j * PAIR] = from[whole * width + left + j];
+          for (int64_t p = 0; p < PAIR; p++) to[i * PANEL + j * PAIR + p] = operand(from[(i + p) * width + left + j]);
+      std::fill(to + whole * PANEL, to + depth * PANEL, Operand{});
+      for (int64_t j = 0; whole < rows && j < count; j++)
+        to[whole * PANEL + j * PAIR] = operand(from[whole * width + left + j]);
     }
   }
   // out = left * this, or out += left * this
   void multiply(const T* left, int64_t rows, float* out, bool add) const {
     using Torch = std::conditional_t<PAIR == 2, at::BFloat16, float>;
-    for (int64_t top = 0; top < rows; top += TILE)
+    std::vector<Operand> wide(WIDEN ? std::min(TILE, rows) * depth : 0);
+    for (int64_t top = 0; top < rows; top += TILE) {
+      const int64_t height = std::min(TILE, rows - top);
+      if (WIDEN) std::transform(left + top * depth, left + (top + height) * depth, wide.data(), operand);
+      const auto* tile = WIDEN ? (const Torch*)wide.data() : (const Torch*)left + top * depth;
       for (int64_t j = 0; j < width; j += PANEL)
-        at::native::cpublas::brgemm(std::min(TILE, rows - top), std::min(PANEL, width - j), depth, depth, PANEL, width,
-                                    add, (const Torch*)left + top * depth, data<Torch>(panels) + j * depth,
-                                    out + top * width + j, PAIR == 2);
+        at::native::cpublas::brgemm(height, std::min(PANEL, width - j), depth, depth, PANEL, width, add, tile,
+                                    data<Torch>(panels) + j * depth, out + top * width + j, PAIR == 2);
+    }
   }
 };
 
@@ -151,7 +160,7 @@ template <class T> void add_outer(const Tensor& sum, const T* left, const T* rig
 }
 """
 
-# %% ../../nbs/kernels/03_source.ipynb #fc3d918d
+# %% ../../nbs/kernels/03_source.ipynb #a56e1463
 _CELL = r"""
 template <class T>
 inline void cell(int64_t H, const T* a, float* b, const float* bias_n, float* h, T* kept, T* next) {
@@ -201,7 +210,7 @@ struct Direction {
 };
 """
 
-# %% ../../nbs/kernels/03_source.ipynb #3436d5a3
+# %% ../../nbs/kernels/03_source.ipynb #04273023
 _FORWARD = r"""
 template <class T>
 void forward(const Direction& d, const Tensor& vectors, const Tensor& befores, const Tensor& kepts,
@@ -264,7 +273,7 @@ Tensors both_forward(const Tensor& vectors, at::TensorList arguments, bool keep)
 }
 """
 
-# %% ../../nbs/kernels/03_source.ipynb #767b3383
+# %% ../../nbs/kernels/03_source.ipynb #6e529ef7
 _BACKWARD = r"""
 template <class T>
 void backward(const Direction& d, const Tensor& vectors, T* before, T* kept, const float* d_out, Tensor* results) {
@@ -337,7 +346,7 @@ Tensors both_backward(const Tensor& vectors, at::TensorList arguments, at::Tenso
 }
 """
 
-# %% ../../nbs/kernels/03_source.ipynb #2f589349
+# %% ../../nbs/kernels/03_source.ipynb #8311e443
 _ATTENTION = r"""
 template <class Work> void each_pair(const Tensor& ours, const Tensor& theirs, Work work) {
   const int64_t questions = ours.size(0), M = ours.size(1), P = theirs.size(1);
