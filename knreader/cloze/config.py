@@ -74,7 +74,7 @@ PRESETS["cpu"] = {
 }
 PRESETS["smoke"] = PRESETS["cpu"] | {"hidden": 16, "embedding": 16, "batch": 32, "budget": 640, "validate_every": 160}
 
-# %% ../../nbs/cloze/01_config.ipynb #9a445ff6
+# %% ../../nbs/cloze/01_config.ipynb #1092b8ca
 def refuse_unknown(names: Collection[str], known: Collection[str], what: str) -> None:
     "Raise an error for the first name that is not known."
     for name in names:
@@ -86,7 +86,7 @@ def refuse_unknown(names: Collection[str], known: Collection[str], what: str) ->
 
 def _checked(name: str, value: object) -> Any:
     [setting] = [setting for setting in fields(Config) if setting.name == name]
-    kind, choices, within = type(setting.default), setting.metadata["choices"], setting.metadata["within"]
+    kind, choices, within = type(getattr(Config, name)), setting.metadata["choices"], setting.metadata["within"]
     if within:
         low, high = within
         if isinstance(value, int | float) and type(value) is not bool and low <= value <= high and kind(value) == value:
@@ -101,8 +101,8 @@ def _checked(name: str, value: object) -> Any:
     refuse_unknown(chosen, INTERACTIONS, "interaction")
     return ",".join(interaction for interaction in INTERACTIONS if interaction in chosen)
 
-# %% ../../nbs/cloze/01_config.ipynb #cebe5cf3
-_NO_KNOWLEDGE = {"facts": 0, "interactions": "ctx-ctx"} | {
+# %% ../../nbs/cloze/01_config.ipynb #84d78dbc
+_NO_KNOWLEDGE: dict[str, Any] = {"facts": 0, "interactions": "ctx-ctx"} | {
     name: getattr(Config, name) for name in ("source", "memory", "gamma", "control")
 }
 

@@ -6,13 +6,14 @@
 __all__ = ['KINDS', 'SPLITS', 'SAMPLE', 'Source', 'data_folder', 'find', 'resolve', 'book_files', 'question_source',
            'fact_source', 'vector_source', 'overall', 'status']
 
-# %% ../../nbs/data/04_sources.ipynb #8a7bd72c
+# %% ../../nbs/data/04_sources.ipynb #17e7d3e5
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from .cache import user_folder
 from .files import InputError
@@ -104,14 +105,14 @@ def overall(kinds: set[str]) -> str:
     "A result is only as official as its least official part."
     return max(kinds, key=KINDS.index)
 
-# %% ../../nbs/data/04_sources.ipynb #d23e016f
-def status() -> dict[str, dict[str, object]]:
+# %% ../../nbs/data/04_sources.ipynb #efb64b1f
+def status() -> dict[str, dict[str, Any]]:
     "The kind and the files of each part of the real data."
     finders: dict[str, Callable[[], Source]] = {
         f"{task} {split}": partial(question_source, task, split) for task in ("CN", "NE") for split in SPLITS
     }
     resolve("auto")
-    report: dict[str, dict[str, object]] = {}
+    report: dict[str, dict[str, Any]] = {}
     for part, finder in (finders | {"facts": fact_source, "vectors": vector_source}).items():
         try:
             source = finder()

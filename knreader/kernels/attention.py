@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['gather', 'dots', 'mix']
 
-# %% ../../nbs/kernels/07_attention.ipynb #540a1ce6
-from typing import Any
+# %% ../../nbs/kernels/07_attention.ipynb #c6a645af
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ class _Mix(torch.autograd.Function):
         d_weights = torch.ops.knreader.dots(gradient, own, table, rows)[:, 0]
         return d_weights, torch.ops.knreader.mix(weights, len(table), rows, gradient, own), None
 
-# %% ../../nbs/kernels/07_attention.ipynb #fb1ce727
+# %% ../../nbs/kernels/07_attention.ipynb #28ba6347
 def _natively(table: Tensor, rows: Tensor) -> bool:
     if table.device.type != "cpu" or table.dtype != torch.float32 or not rows.numel():
         return False
@@ -67,7 +67,7 @@ def dots(
     fits = left.shape[1] == right.shape[1] and len(ours) == len(theirs)
     if not (fits and _natively(left, ours) and _natively(right, theirs)):
         return gather(left, ours) @ gather(right, theirs).mT
-    result: Tensor = _Dots.apply(*(tensor.contiguous() for tensor in (left, ours, right, theirs)))
+    result: Tensor = cast(Any, _Dots).apply(*(tensor.contiguous() for tensor in (left, ours, right, theirs)))
     return result
 
 
@@ -75,5 +75,5 @@ def mix(weights: Tensor, table: Tensor, rows: Tensor) -> Tensor:  # (questions, 
     "The weighted sum of each question's rows. `weights` and `rows` are (questions, p)."
     if not (weights.shape == rows.shape and weights.dtype == table.dtype and _natively(table, rows)):
         return (weights[:, None] @ gather(table, rows))[:, 0]
-    result: Tensor = _Mix.apply(*(tensor.contiguous() for tensor in (weights, table, rows)))
+    result: Tensor = cast(Any, _Mix).apply(*(tensor.contiguous() for tensor in (weights, table, rows)))
     return result

@@ -52,9 +52,9 @@ class BiGRU(nn.Module):
             [run_direction(vectors, rows, *one) for one in zip(packed, states, weights, strict=True)], dim=1
         )
 
-# %% ../../nbs/kernels/06_bigru.ipynb #c6a1682b
+# %% ../../nbs/kernels/06_bigru.ipynb #d79ad84c
 def has_bf16(device: torch.device) -> bool:
     "Whether the device has instructions for bfloat16 products."
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return native.multiplies_bf16()

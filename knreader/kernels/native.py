@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['available', 'release_memory', 'run_both', 'multiplies_bf16']
 
-# %% ../../nbs/kernels/04_native.ipynb #551a6504
+# %% ../../nbs/kernels/04_native.ipynb #77fce7da
 import hashlib
 import os
 import platform
@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -86,7 +86,7 @@ def release_memory() -> None:
     if hasattr(torch.ops.knreader, "release"):
         torch.ops.knreader.release()
 
-# %% ../../nbs/kernels/04_native.ipynb #93346384
+# %% ../../nbs/kernels/04_native.ipynb #488ea74f
 class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, keep: bool, dtype: torch.dtype, vectors: Tensor, *arguments: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ def run_both(
         arguments += [torch.empty(0) if state is None else state, *(tensor.contiguous() for tensor in parameters)]
     if vectors.shape[1] % 2 or weights[0][1].shape[1] % 2:
         dtype = torch.float32  # bfloat16 terms are summed in pairs
-    states: Tensor = _Kernel.apply(torch.is_grad_enabled(), dtype, vectors, *arguments)
+    states: Tensor = cast(Any, _Kernel).apply(torch.is_grad_enabled(), dtype, vectors, *arguments)
     return states
 
 # %% ../../nbs/kernels/04_native.ipynb #f7f14fcb

@@ -73,7 +73,7 @@ def pack(layout: Layout, reverse: bool) -> Packed:
     tokens = ends[sequence] - 1 - step if reverse else (ends - lengths)[sequence] + step
     return Packed(sizes, order[: sizes[0]], tokens, first_row[read_step] + rank[layout.sequence])
 
-# %% ../../nbs/kernels/01_packing.ipynb #404091b4
+# %% ../../nbs/kernels/01_packing.ipynb #9235f6ce
 def upload(array: Array, device: torch.device) -> Tensor:
     "A host array as a tensor on the device, without waiting for the device. Integers become indices."
     tensor = torch.from_numpy(np.ascontiguousarray(array, dtype=np.int64 if array.dtype.kind in "iu" else None))
@@ -84,4 +84,4 @@ def device_ranges(starts: Array, lengths: Array, device: torch.device) -> Tensor
     "The ranges with these starts and lengths, end to end. Only two numbers a range go to the device."
     total = int(lengths.sum())
     shifts, repeats = upload(np.stack([starts - (lengths.cumsum() - lengths), lengths]), device)
-    return torch.arange(total, device=device) + shifts.repeat_interleave(repeats, output_size=total)
+    return torch.arange(total, device=device).add_(shifts.repeat_interleave(repeats, output_size=total))

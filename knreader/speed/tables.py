@@ -12,7 +12,11 @@ from matplotlib.figure import Figure
 
 from ..study.exhibits import COLOURS, Plot, Table, theme
 
-# %% ../../nbs/speed/05_tables.ipynb #8f4437d8
+# %% ../../nbs/speed/05_tables.ipynb #1b58b45e
+def _name(measured: dict[str, Any], part: str) -> str:
+    return f"speed_{part}" if measured["machine"]["device"] == "cpu" else f"speed_cuda_{part}"
+
+
 def _where(measured: dict[str, Any], data: str) -> str:
     machine = measured["machine"]
     device = machine["processor"] if machine["device"] == "cpu" else machine["device"]
@@ -36,7 +40,7 @@ def encoder_table(measured: dict[str, Any]) -> Table:
             }
     work = f"{timed['width']} → {timed['hidden']}, forward and backward, on {timed['stories']} stories"
     note = f"{work}: {timed['tokens']:,} tokens, the longest {timed['longest']:,}. GFLOPS count no padding."
-    return Table("speed_bigru", "The BiGRU", rows, f"{note} {_where(measured, measured['data'])}", 2)
+    return Table(_name(measured, "bigru"), "The BiGRU", rows, f"{note} {_where(measured, measured['data'])}", 2)
 
 
 def ladder_table(measured: dict[str, Any]) -> Table:
@@ -53,10 +57,11 @@ def ladder_table(measured: dict[str, Any]) -> Table:
     note = (
         f"KnReader, hidden {timed['hidden']}, {timed['facts']} facts. Each + adds to the row above. Down to identical"
     )
-    note += " stories, scores and gradients are unchanged. The cpu preset adds its larger batch and a dropout mask for each word."
+    note += " stories, scores and gradients are unchanged."
+    note += " The cpu preset adds its larger batch and a dropout mask for each word."
     if alone := measured.get("one_core_questions_per_s"):
         note += f" On one core, the cpu preset trains on {alone:,.0f} questions a second."
-    return Table("speed_training", "A training step", rows, f"{note} {_where(measured, measured['data'])}")
+    return Table(_name(measured, "training"), "A training step", rows, f"{note} {_where(measured, measured['data'])}")
 
 
 def scaling_table(measured: dict[str, Any]) -> Table:
@@ -66,9 +71,9 @@ def scaling_table(measured: dict[str, Any]) -> Table:
         rows.append({"Size": name, "Seconds": found["seconds"], "× time": found["seconds"] / usual["seconds"]})
         if found["bytes"] and usual["bytes"]:
             rows[-1] |= {"Megabytes": round(found["bytes"] / 1e6), "× memory": found["bytes"] / usual["bytes"]}
-    return Table("speed_scaling", "Scaling", rows, f"One training step. {_where(measured, 'synthetic')}", 2)
+    return Table(_name(measured, "scaling"), "Scaling", rows, f"One training step. {_where(measured, 'synthetic')}", 2)
 
-# %% ../../nbs/speed/05_tables.ipynb #0022bf05
+# %% ../../nbs/speed/05_tables.ipynb #6b486b84
 def ladder_plot(measured: dict[str, Any]) -> Plot:
     "The ladder as bars."
     rows = [row for row in ladder_table(measured).rows if not row["Reader"].endswith("fp32")]
@@ -80,7 +85,7 @@ def ladder_plot(measured: dict[str, Any]) -> Plot:
         axis.set(xlabel="Training questions a second", ylim=(len(rows) - 0.4, -0.6))
         axis.margins(x=0.1)
         axis.grid(axis="y", visible=False)
-    return Plot("speed_training", "What each saving gives", figure, _where(measured, measured["data"]))
+    return Plot(_name(measured, "training"), "What each saving gives", figure, _where(measured, measured["data"]))
 
 
 def speed_exhibits(measured: dict[str, Any]) -> list[Table | Plot]:

@@ -44,7 +44,7 @@ def as_latex(text: str) -> str:
 def _as_csv(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
 
-# %% ../../nbs/study/07_exhibits.ipynb #1967fa1c
+# %% ../../nbs/study/07_exhibits.ipynb #cb318e53
 def _cell(value: Any, column: str, decimals: int) -> str:
     if pd.isna(value):
         return "–"
@@ -96,7 +96,8 @@ class Table:
         cells = [
             {name: round(v, 3) if isinstance(v, float) else _as_csv(v) for name, v in row.items()} for row in self.rows
         ]
-        frame = pd.DataFrame(cells, dtype=object).assign(Note=[_as_csv(self.note), *[""] * len(cells)][: len(cells)])
+        frame = pd.DataFrame(cells, dtype=object)
+        frame["Note"] = pd.Series([_as_csv(self.note)])  # in the first row
         texts = {
             "md": self._repr_markdown_(),
             "tex": self._latex(),
@@ -105,7 +106,7 @@ class Table:
         for suffix, text in texts.items():
             write_text(folder / f"{self.name}.{suffix}", text)
 
-# %% ../../nbs/study/07_exhibits.ipynb #0250e75d
+# %% ../../nbs/study/07_exhibits.ipynb #ddab37c8
 COLOURS = sns.color_palette("colorblind")
 
 
@@ -113,7 +114,7 @@ COLOURS = sns.color_palette("colorblind")
 def theme() -> Iterator[None]:
     "Our look, without touching the user's own settings."
     own = {"text.parse_math": False, "svg.hashsalt": "knreader", "svg.fonttype": "none", "font.family": "DejaVu Sans"}
-    with mpl.rc_context({**sns.axes_style("whitegrid"), **sns.plotting_context("paper", 1.1), **own}):
+    with mpl.rc_context(sns.axes_style("whitegrid") | sns.plotting_context("paper", 1.1) | own):
         yield
 
 

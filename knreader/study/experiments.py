@@ -99,7 +99,7 @@ def _interaction_row(key: str, task: str) -> Row:
 def _by_task(rows: Iterable[Row]) -> tuple[Row, ...]:
     return tuple(sorted([*BASELINE.values(), *rows], key=lambda row: row.task))
 
-# %% ../../nbs/study/05_experiments.ipynb #b3c7cff4
+# %% ../../nbs/study/05_experiments.ipynb #5a01cd4c
 def _controls() -> tuple[Row, ...]:
     cn, ne = (replace(HEADLINE[task], published=None) for task in ("CN", "NE"))
     plain = {task: replace(row, published=None) for task, row in BASELINE.items()}
@@ -120,8 +120,8 @@ def _experiments() -> Iterable[Experiment]:
     memories = [
         _row(k.title().replace("-", "/"), t, _TABLE_5[k][t == "CN"], memory=k) for k in _TABLE_5 for t in BASELINE
     ]
-    usual = replace(HEADLINE["CN"], label="KnReader, preset's precision", published=None, against=None)
-    exact = Row("KnReader, fp32", "CN", {"precision": "fp32"}, against=usual)
+    exact = Row("AS Reader, fp32", "CN", {"model": "as-reader", "precision": "fp32"})
+    rounded = Row("AS Reader, bf16", "CN", {"model": "as-reader", "precision": "bf16"}, against=exact)
     full = [_interaction_row("-", task) for task in BASELINE]
     yield Experiment("comparison", "The best readers (Table 6)", _by_task(HEADLINE.values()))
     yield Experiment("controls", "Controls", _controls())
@@ -129,7 +129,7 @@ def _experiments() -> Iterable[Experiment]:
     yield Experiment("sources", "Knowledge sources (Table 2)", (BASELINE["CN"], *sources))
     yield Experiment("key_value", "Key and value (Table 5)", _by_task(memories))
     yield Experiment("interactions", "Interactions (Table 4)", _by_task(interactions))
-    yield Experiment("precision", "bfloat16 against float32", (usual, exact))
+    yield Experiment("precision", "bfloat16 against float32", (exact, rounded))
     yield Experiment("flips", "Reversed predictions (Figure 3)", tuple(full))
     yield Experiment("cases", "Cases (Figure 4)", (HEADLINE["CN"], REWIRED["CN"]))
 

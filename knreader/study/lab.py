@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Exhibit', 'injected_names', 'switch', 'Lab']
 
-# %% ../../nbs/study/13_lab.ipynb #d96daa4e
+# %% ../../nbs/study/13_lab.ipynb #27cdccd7
 import json
 import os
 import re
@@ -24,11 +24,11 @@ from .exhibits import Plot, Table
 from .experiments import Experiment, runs_of
 from .report import report
 from .results import Results
-from .workspace import Workspace
+from .workspace import Workspace, preset_for
 
 Exhibit = TypeVar("Exhibit", Table, Plot)
 
-# %% ../../nbs/study/13_lab.ipynb #62ae6f2d
+# %% ../../nbs/study/13_lab.ipynb #c040f35a
 def injected_names(cells: Iterable[str]) -> list[str]:
     "The names that papermill's cell sets."
     return [
@@ -49,13 +49,7 @@ def switch(name: str, value: object) -> bool:
         raise InputError(f"{name} must be true or false, not {value!r}")
     return words[str(value).lower()]
 
-
-def _seed_count(value: object) -> int | None:
-    if str(value).lower() != "study" and not (type(value) is int and 1 <= value <= 100):
-        raise InputError(f"seeds must be a whole number from 1 to 100, or study, not {value!r}")
-    return value if isinstance(value, int) else None
-
-# %% ../../nbs/study/13_lab.ipynb #c82b1eed
+# %% ../../nbs/study/13_lab.ipynb #3ce7aac2
 class Lab:
     "The settings and the folders of one experiment notebook."
 
@@ -67,14 +61,21 @@ class Lab:
         if self.testing:
             self._scratch = TemporaryDirectory()
             given, root = given | {"preset": "smoke", "data": "sample", "seeds": 1}, Path(self._scratch.name)
-        self.data, self.seeds = resolve(configure("paper", data=given["data"]).data), _seed_count(given["seeds"])
-        small = self.data == "sample" and str(given["preset"]).lower() == "auto"
-        self.preset = configure("smoke" if small else given["preset"]).preset
+        self.data = resolve(configure("paper", data=given["data"]).data)
+        self.seeds = None if str(given["seeds"]).lower() == "study" else self.count("seeds", given["seeds"])
+        self.preset = preset_for(str(given["preset"]), self.data)
         publish, test = (switch(name, given[name]) for name in ("publish", "test"))
         self.workspace = Workspace(root, publish, test, pick_device(str(given["device"]).lower()).type)
         self.workspace.check(self.data)
         if self.data == "sample":
             say(SAMPLE_NOTICE)
+
+    @staticmethod
+    def count(name: str, value: object) -> int:
+        "A parameter that counts something."
+        if type(value) is not int or not 1 <= value <= 100:
+            raise InputError(f"{name} must be a whole number from 1 to 100, not {value!r}")
+        return value
 
     def run(self, experiment: Experiment) -> Results:
         "The experiment's results. Only missing runs are trained."
@@ -99,5 +100,7 @@ class Lab:
         if self.workspace.publish and any((self.workspace.root / "results").glob(f"{self.preset}-*.json")):
             report(self.workspace.root, self.preset)
         say(f"The tables and plots are in {'figures/' if self.workspace.publish else 'runs/figures/'}.")
+        if notebook := os.environ.get("KNREADER_NOTEBOOK"):
+            say(f"The executed notebook is {notebook}.")
         if self.data == "sample":
             say(SAMPLE_NOTICE)

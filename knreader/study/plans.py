@@ -20,7 +20,7 @@ from .experiments import EXPERIMENTS, runs_of
 
 PLANS = Path(str(files("knreader"))) / "plans"
 
-# %% ../../nbs/study/14_plans.ipynb #48eca728
+# %% ../../nbs/study/14_plans.ipynb #c08437b7
 MAX_RUNS = 10_000
 _TYPES = {"preset": str, "data": str, "experiments": list, "seeds": int, "runs": list, "test": bool}
 
@@ -45,7 +45,7 @@ def _grid(settings: object, shared: dict[str, Any]) -> list[Config]:
 def _plan(given: dict[str, Any]) -> Plan:
     refuse_unknown(given, _TYPES, "key")
     for key, value in given.items():
-        if type(value) is not _TYPES[key] or (key == "seeds" and not 1 <= value <= 100):
+        if type(value) is not _TYPES[key] or (key == "seeds" and value not in range(1, 101)):
             wanted = {str: "a name", list: "a list", int: "a whole number from 1 to 100", bool: "true or false"}
             raise InputError(f"{key} must be {wanted[_TYPES[key]]}, not {value!r}")
     shared = {"preset": given.get("preset", "auto"), "data": given.get("data", "auto")}

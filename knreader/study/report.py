@@ -24,7 +24,7 @@ from .experiments import EXPERIMENTS, runs_of
 from .results import Results, load_results
 from .verdicts import verdict_table
 
-# %% ../../nbs/study/12_report.ipynb #da000dd6
+# %% ../../nbs/study/12_report.ipynb #c7aaea25
 def read_measured(root: Path, name: str) -> dict[str, Any] | None:
     "The published measurements of this name, if there are any."
     if not (path := root / "results" / "measured" / f"{name}.json").exists():
@@ -43,14 +43,17 @@ def exhibits(root: Path, results: Results) -> Iterator[Table | Plot]:
     "Everything in `figures/`."
     accuracies = [experiment for name, experiment in EXPERIMENTS.items() if name not in ("flips", "cases")]
     for experiment in accuracies:
-        yield from (accuracy_table(experiment, results), accuracy_plot(experiment, results))
+        yield accuracy_table(experiment, results)
+        yield accuracy_plot(experiment, results)
     yield from (verdict_table(results), systems_table(results), seed_table(accuracies, results))
     yield from (book_table(accuracies, results, split) for split in SPLIT_NAMES)
-    yield from (flip_table(results), flip_plot(results), observation_table(results), *case_plots(results))
+    yield from (flip_table(results), observation_table(results))
+    yield from (flip_plot(results), *case_plots(results))
     if measured := read_measured(root, "data"):
         yield corpus_table(measured)
-    if measured := read_measured(root, "speed"):
-        yield from speed_exhibits(measured)
+    for device in ("cpu", "cuda"):
+        if measured := read_measured(root, f"speed_{device}"):
+            yield from speed_exhibits(measured)
 
 # %% ../../nbs/study/12_report.ipynb #29f62c41
 _PLACE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
@@ -60,7 +63,7 @@ def filled(page: str, tables: dict[str, Table]) -> str:
     "A Markdown page with its tables up to date. A place for a table that we don't have is left alone."
     return _PLACE.sub(lambda m: m[1] + tables[m[2]]._repr_markdown_() + m[3] if m[2] in tables else m[0], page)
 
-# %% ../../nbs/study/12_report.ipynb #6eb7ee12
+# %% ../../nbs/study/12_report.ipynb #9623ae19
 def missing_runs(results: Results) -> list[str]:
     "The runs of the study that have not been published."
     rows = [row for experiment in EXPERIMENTS.values() for row in experiment.rows]
@@ -78,7 +81,7 @@ def report(root: Path, preset: str = "cpu") -> dict[str, Any]:
     results = load_results(root / "results", preset)
     if not results.records:
         raise InputError(f"{root / 'results'}: no records of the preset {preset}")
-    tables = {}
+    tables: dict[str, Table] = {}
     for exhibit in exhibits(root, results):
         exhibit.save(root / "figures")
         tables |= {exhibit.name: exhibit} if isinstance(exhibit, Table) else {}

@@ -56,9 +56,9 @@ def _default_workers(device: str) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else torch.get_num_threads()
     return 1 if pick_device(device).type == "cuda" else cores
 
-# %% ../../nbs/study/15_sweeps.ipynb #11c5f7ef
+# %% ../../nbs/study/15_sweeps.ipynb #eb1c6b19
 def _outcomes(client: Client, workspace: Workspace, runs: dict[str, Config]) -> Iterator[tuple[str, Any]]:
-    waiting, running, names = list(runs), as_completed(), {}
+    waiting, running, names = list(runs), as_completed(), dict[Any, str]()
     while waiting or names:
         while waiting and len(names) < max(1, len(client.nthreads())):
             future = client.submit(_work, workspace, runs[waiting[0]], pure=False)

@@ -1,0 +1,58 @@
+# make setup | run | test | lab | study | pack | export. Each builds .venv first if it has to.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+BIN := .venv/bin
+READY := .venv/installed
+
+# `make study PUBLISH=true` adds to results/ and figures/ in place of runs/.
+PUBLISH ?= false
+EXPERIMENTS := comparison controls sources key_value interactions precision flips cases
+
+.PHONY: setup run test lint exported lab study pack export
+
+setup: $(READY)
+
+# torch goes first and alone, so that a CPU build is not passed over for a CUDA one.
+$(READY): constraints.txt settings.ini setup.py
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check "$$(grep ^torch== constraints.txt)"
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	touch $@
+
+run: $(READY)
+	$(BIN)/papermill nbs/exp_facts.ipynb -p facts 100
+
+# One thread each: the tests' tensors are tiny, and the notebooks run side by side.
+test: export OMP_NUM_THREADS = 1
+test: lint exported
+	$(BIN)/nbdev_test
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Clean and export a copy, so that the check changes nothing and needs no git.
+exported: $(READY)
+	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -R nbs knreader settings.ini "$$copy" \
+	&& find "$$copy/knreader" -name '*.py' ! -name __init__.py -delete \
+	&& (cd "$$copy" && nbdev_clean && nbdev_export) \
+	&& diff -rq -x __pycache__ -x .ipynb_checkpoints knreader "$$copy/knreader" && diff -rq nbs "$$copy/nbs" \
+	|| { echo "The package or the notebooks are out of date: run make export"; exit 1; }
+
+export: $(READY)
+	$(BIN)/nbdev_clean
+	$(BIN)/nbdev_export
+
+lab: $(READY)
+	$(BIN)/jupyter lab nbs/index.ipynb --ServerApp.root_dir=.
+
+study: $(READY)
+	$(BIN)/papermill nbs/exp_data.ipynb -p publish $(PUBLISH)
+	$(BIN)/papermill nbs/exp_speed.ipynb -p publish $(PUBLISH)
+	for name in $(EXPERIMENTS); do $(BIN)/papermill nbs/exp_$$name.ipynb -p seeds study -p publish $(PUBLISH) || exit; done
+	$(BIN)/papermill nbs/exp_facts.ipynb -p facts all -p seeds study -p publish $(PUBLISH)
+
+pack: $(READY)
+	$(BIN)/knreader pack
