@@ -15,7 +15,7 @@ from ..data.files import InputError
 from ..data.sources import KINDS
 from ..knowledge.facts import SOURCES
 
-# %% ../../nbs/cloze/01_config.ipynb #985c4cad
+# %% ../../nbs/cloze/01_config.ipynb #645240e2
 INTERACTIONS = ("ctx-ctx", "kn-ctx", "ctx-kn", "kn-kn")
 
 
@@ -38,12 +38,14 @@ class Config:
     memory: str = _setting("subj-obj", "The key and the value of a fact", "subj-obj", "obj-obj")
     gamma: float = _setting(0.5, "The context's share of context plus knowledge (Eq. 11)", within=(0, 1))
     interactions: str = _setting(",".join(INTERACTIONS), "The terms of Eq. 13 to use, between commas")
+    start: str = _setting("sum", "Eq. 13 starts as the sum of its terms, or as their mean", "sum", "mean")
     control: str = _setting("none", "Spoil the facts, to see what they were worth", "none", "rewired", "borrowed")
 
     hidden: int = _setting(256, "Width of each direction of the GRU", within=(1, 2048))
     embedding: int = _setting(100, "Width of a word vector", within=(1, 1024))
     dropout: float = _setting(0.2, "Share of a word vector that is dropped in training", within=(0, 0.95))
     dropout_per: str = _setting("token", "Draw a mask for each token, or for each distinct word", "token", "word")
+    rename: float = _setting(0.0, "Share of names that get a random spare vector in each step", within=(0, 1))
     pooling: str = _setting("logits", "What is summed over a candidate's mentions", "logits", "probabilities")
 
     reach: int = _setting(1, "Sentences whose questions share a training story", within=(1, 20))
@@ -101,9 +103,9 @@ def _checked(name: str, value: object) -> Any:
     refuse_unknown(chosen, INTERACTIONS, "interaction")
     return ",".join(interaction for interaction in INTERACTIONS if interaction in chosen)
 
-# %% ../../nbs/cloze/01_config.ipynb #84d78dbc
+# %% ../../nbs/cloze/01_config.ipynb #4504ed07
 _NO_KNOWLEDGE: dict[str, Any] = {"facts": 0, "interactions": "ctx-ctx"} | {
-    name: getattr(Config, name) for name in ("source", "memory", "gamma", "control")
+    name: getattr(Config, name) for name in ("source", "memory", "gamma", "start", "control")
 }
 
 

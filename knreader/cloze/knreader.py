@@ -19,14 +19,14 @@ def attend(match: Tensor, filled: Tensor) -> Tensor:
     "A softmax over the filled places of the memory, and zero if there are none."
     return match.masked_fill(~filled, torch.finfo(match.dtype).min).softmax(-1) * filled
 
-# %% ../../nbs/cloze/07_knreader.ipynb #c62b9653
+# %% ../../nbs/cloze/07_knreader.ipynb #631ea317
 class KnReader(ASReader):
     "The Knowledgeable Reader."
 
     def __init__(self, config: Config, words: int) -> None:
         super().__init__(config, words)
         self.used = [INTERACTIONS.index(name) for name in config.interactions.split(",")]
-        self.weights = nn.Parameter(torch.ones(len(self.used)))
+        self.weights = nn.Parameter(torch.ones(len(self.used)) / (len(self.used) if config.start == "mean" else 1))
 
     def remember(self, memory: Memory, embedded: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         "The keys and the values, each as a table of states and every question's rows of it."

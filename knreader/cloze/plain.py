@@ -87,7 +87,7 @@ def recall(states: Tensor, keys: Tensor, values: Tensor, is_fact: Tensor) -> Ten
     attention = match.masked_fill(~is_fact[:, None], torch.finfo(match.dtype).min).softmax(-1) * is_fact[:, None]
     return attention @ values
 
-# %% ../../nbs/cloze/05_plain.ipynb #f3104ff0
+# %% ../../nbs/cloze/05_plain.ipynb #f5f91709
 class PlainKnReader(nn.Module):
     "The Knowledgeable Reader with none of the savings."
 
@@ -97,6 +97,7 @@ class PlainKnReader(nn.Module):
         self.embedding, self.dropout = nn.Embedding(words, config.embedding), nn.Dropout(config.dropout)
         self.bigru: nn.Module = PaddedBiGRU(config.embedding, config.hidden)
         self.weights = nn.Parameter(torch.ones(len(self.interactions)))
+        self.weights.detach().div_(len(self.interactions) if config.start == "mean" else 1)
 
     def encode(self, text: Padded, initial: Tensor | None = None) -> tuple[Tensor, Tensor]:
         states, last = self.bigru(self.dropout(self.embedding(text.words)), text.lengths, initial)

@@ -41,7 +41,7 @@ class Vectors:
 
 NO_VECTORS = Vectors([], np.zeros((0, 0), dtype=np.float16))
 
-# %% ../../nbs/data/13_vectors.ipynb #67b1dd16
+# %% ../../nbs/data/13_vectors.ipynb #8d2cec00
 def read_vectors(path: Path) -> Vectors:
     "The vectors in a GloVe text file."
     found: dict[str, Array] = {}
@@ -57,7 +57,8 @@ def read_vectors(path: Path) -> Vectors:
         except ValueError:
             vector = np.zeros(0, dtype=np.float32)
         if not 0 < len(vector) == width or not np.abs(vector).max() < 60_000:
-            raise InputError(f"{path}, line {number}: expected a word and {width or 'its'} numbers")
+            hint = "" if line.endswith("\n") else "; is the file cut off?"
+            raise InputError(f"{path}, line {number}: expected a word and {width or 'its'} numbers{hint}")
         found.setdefault(fields[0].lower(), vector.astype(np.float16))
     if not found:
         raise InputError(f"{path}: the file holds no vectors")

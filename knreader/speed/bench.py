@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['time_scaling', 'real_workload', 'bench']
 
-# %% ../../nbs/speed/04_bench.ipynb #4b74aa7e
+# %% ../../nbs/speed/04_bench.ipynb #b42e0dbc
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +20,7 @@ import torch
 from ..cloze.batches import Batcher
 from ..cloze.config import Config, configure
 from ..cloze.dataset import Dataset, Vocabulary, training_vocabulary
+from ..cloze.training import training_batcher
 from ..data.progress import say
 from ..data.sources import question_source, resolve
 from ..kernels.native import release_memory
@@ -61,7 +62,7 @@ def time_scaling(config: Config, device: torch.device, rounds: int, memory: bool
         peaks = {name: pool.submit(_peak_memory, config, name, device).result() if memory else None for name in _SCALES}
     return {name: {"seconds": seconds[name], "bytes": peaks[name]} for name in _SCALES}
 
-# %% ../../nbs/speed/04_bench.ipynb #fd13448d
+# %% ../../nbs/speed/04_bench.ipynb #3bb801ae
 def real_workload(data: str = "auto") -> tuple[Dataset, Dataset | None] | None:
     "The CN data set with one story a question and with shared contexts, if there is real data."
     from knreader.cloze.prepare import prepare  # a GPU box has its data set ready, and can't import this
@@ -101,6 +102,8 @@ def bench(
         found |= {"scaling": time_scaling(config, device, rounds, memory=not quick)}
         if device.type == "cpu":
             torch.set_num_threads(1)
-            step = stepper(config, Batcher(shared or split, vocabulary, device), len(vocabulary), 3 * rounds)
+            step = stepper(
+                config, training_batcher(config, shared or split, vocabulary, device), len(vocabulary), 3 * rounds
+            )
             found |= {"one_core_questions_per_s": config.batch / race({"step": step}, 3 * rounds, device)["step"]}
     return found

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['matches_plain_reader', 'never_waits', 'learns_and_moves', 'checks_for']
 
-# %% ../../nbs/speed/06_checks.ipynb #c02c9424
+# %% ../../nbs/speed/06_checks.ipynb #8f25dafd
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,7 +22,7 @@ from ..cloze.dataset import Vocabulary
 from ..cloze.knreader import KnReader
 from ..cloze.plain import plain_batch, plain_copy, plain_name
 from ..cloze.scoring import correctness
-from ..cloze.training import Learner, fit
+from ..cloze.training import Learner, fit, training_batcher
 from .workloads import synthetic
 
 # %% ../../nbs/speed/06_checks.ipynb #78731847
@@ -44,13 +44,14 @@ def matches_plain_reader(device: torch.device) -> None:
             theirs = plain.get_parameter(plain_name(name))
             assert_close(weight.grad, theirs.grad, rtol=1e-3, atol=1e-4, check_device=False)
 
-# %% ../../nbs/speed/06_checks.ipynb #7f1e3079
+# %% ../../nbs/speed/06_checks.ipynb #9c82650c
 def never_waits(device: torch.device) -> None:
     "After the first, no training step makes the host wait for the card."
     split = synthetic(16)
     vocabulary = Vocabulary(split.questions.words)
     for preset in ("paper", "cpu"):
-        config, batcher = configure(preset), Batcher(split, vocabulary, device)
+        config = configure(preset)
+        batcher = training_batcher(config, split, vocabulary, device)
         learner = Learner(KnReader(config, len(vocabulary)), config, device)
         learner.step(batcher(np.arange(8)))
         torch.cuda.set_sync_debug_mode("error")

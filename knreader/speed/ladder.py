@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'UNCHANGED', 'SHARED', 'PRESET', 'PackedForPlain', 'Repeating', 'stepper', 'time_training']
 
-# %% ../../nbs/speed/03_ladder.ipynb #392dda70
+# %% ../../nbs/speed/03_ladder.ipynb #5a8f3666
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
@@ -20,7 +20,7 @@ from ..cloze.config import Config
 from ..cloze.dataset import Split, Vocabulary
 from ..cloze.knreader import KnReader
 from ..cloze.plain import PlainKnReader, plain_batch
-from ..cloze.training import Learner
+from ..cloze.training import Learner, training_batcher
 from ..data.cache import Array
 from ..kernels.bigru import BiGRU, has_bf16
 from ..kernels.packing import Layout
@@ -55,7 +55,7 @@ class Repeating(Batcher):
     def distinct(self, what: str, keys: Array) -> tuple[Array, Array]:
         return (np.arange(len(keys)),) * 2 if what in self.repeats else super().distinct(what, keys)
 
-# %% ../../nbs/speed/03_ladder.ipynb #0630e114
+# %% ../../nbs/speed/03_ladder.ipynb #306f2144
 PLAIN, UNCHANGED, SHARED, PRESET = (
     "plain, on padded nn.GRU",
     "+ identical stories once",
@@ -104,10 +104,11 @@ def time_training(
     ours, last = list(steps)[-1], Batcher(shared or split, vocabulary, device)
     if shared:
         steps[SHARED] = stepper(rounded, last, words, rounds)
-    steps[PRESET] = stepper(preset, last, words, rounds)
+    own = training_batcher(preset, last.split, vocabulary, device)
+    steps[PRESET] = stepper(preset, own, words, rounds)
     if has_bf16(device):
         steps |= {f"{SHARED}, fp32": stepper(exact, last, words, rounds)} if shared else {}
-        steps[f"{PRESET}, fp32"] = stepper(replace(preset, precision="fp32"), last, words, rounds)
+        steps[f"{PRESET}, fp32"] = stepper(replace(preset, precision="fp32"), own, words, rounds)
     seconds = {
         name: value * (exact.batch / preset.batch if name.startswith(PRESET) else 1)
         for name, value in race(steps, rounds, device).items()

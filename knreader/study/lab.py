@@ -49,7 +49,7 @@ def switch(name: str, value: object) -> bool:
         raise InputError(f"{name} must be true or false, not {value!r}")
     return words[str(value).lower()]
 
-# %% ../../nbs/study/13_lab.ipynb #3ce7aac2
+# %% ../../nbs/study/13_lab.ipynb #4a6c2f40
 class Lab:
     "The settings and the folders of one experiment notebook."
 
@@ -67,8 +67,6 @@ class Lab:
         publish, test = (switch(name, given[name]) for name in ("publish", "test"))
         self.workspace = Workspace(root, publish, test, pick_device(str(given["device"]).lower()).type)
         self.workspace.check(self.data)
-        if self.data == "sample":
-            say(SAMPLE_NOTICE)
 
     @staticmethod
     def count(name: str, value: object) -> int:
@@ -81,6 +79,8 @@ class Lab:
         "The experiment's results. Only missing runs are trained."
         runs = runs_of(experiment.rows, self.preset, self.seeds, data=self.data)
         left = sum(self.workspace.find(config) is None for config in runs)
+        if self.data == "sample":
+            say(SAMPLE_NOTICE)
         say(f"{experiment.title}: {len(runs)} runs with the preset {self.preset}, of which {left} to do.")
         return Results(map(self.workspace.run, runs), self.preset)
 

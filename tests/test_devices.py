@@ -1,0 +1,55 @@
+"""The GPU path: on a card if there is one, and on tensors with no values in any case."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from knreader.cloze.batches import Renaming
+from knreader.cloze.config import configure
+from knreader.cloze.dataset import Vocabulary
+from knreader.cloze.knreader import new_reader
+from knreader.speed.checks import checks_for
+from knreader.speed.workloads import synthetic
+
+CUDA, META = torch.device("cuda"), torch.device("meta")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+@pytest.mark.parametrize("check", checks_for(CUDA))
+def test_on_cuda(check):
+    check(CUDA)
+
+
+class Strays(TorchDispatchMode):
+    "Collects the operations that mix devices, which CUDA would refuse or wait for."
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if len({x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.dim()}) > 1:
+            self.found.add(str(func))
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("model", ["knreader", "as-reader"])
+@pytest.mark.parametrize("dropout_per", ["token", "word"])
+def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, monkeypatch):
+    "Meta tensors hold no values, so any read of one on the host raises an error."
+
+    def packed_gru(self, packed, initial):  # torch's own has no meta version
+        assert packed.batch_sizes.device.type == "cpu" and packed.batch_sizes.sum() == len(packed.data)
+        states = torch.cat([packed.data @ self.weight_ih_l0.T[:, : self.hidden_size]] * 2, 1)
+        return packed._replace(data=states if initial is None else states + initial.sum(1).flatten()), None
+
+    monkeypatch.setattr(torch.nn.GRU, "forward", packed_gru)
+    split = synthetic(4)
+    vocabulary = Vocabulary(split.questions.words)
+    reader = new_reader(configure("smoke", model=model, dropout_per=dropout_per), len(vocabulary)).to(META)
+    with Strays() as strays:
+        batch = Renaming(split, vocabulary, META, 0.5)(np.arange(4))
+        torch.nn.functional.nll_loss(reader(batch), batch.answer).backward()
+    assert not strays.found and reader.embedding.grad.device == META

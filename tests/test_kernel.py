@@ -1,0 +1,97 @@
+"""Every path of the BiGRU against `nn.GRU`, and how the native one gets built."""
+
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from conftest import shell
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from knreader.kernels import native
+from knreader.kernels.bigru import BiGRU
+from knreader.kernels.cuda import run_cudnn
+from knreader.kernels.packing import Layout
+
+needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="needs a C++ compiler")
+
+
+@pytest.mark.parametrize(
+    "path", [pytest.param(path, marks=needs_compiler) for path in ("fp32", "bf16")] + ["pure torch", "as for cuDNN"]
+)
+@given(
+    lengths=st.lists(st.integers(1, 30), min_size=1, max_size=20),
+    width=st.sampled_from([1, 6, 34]),
+    hidden=st.sampled_from([1, 5, 16, 70]),
+    started=st.booleans(),
+    threads=st.integers(1, 3),
+    rng=st.integers(0, 99).map(np.random.default_rng),
+)
+def test_outputs_and_gradients_equal_nn_gru(path, lengths, width, hidden, started, threads, rng):
+    torch.manual_seed(0)
+    bigru, lengths = BiGRU(width, hidden), np.array(lengths)
+    bigru.gru.reset_parameters()  # so that the biases are not zero
+    bigru.products = torch.bfloat16 if path == "bf16" else torch.float32
+    vectors, rows = torch.randn(9, width, requires_grad=True), torch.tensor(rng.integers(9, size=lengths.sum()))
+    initial = torch.randn(len(lengths), 2 * hidden, requires_grad=True) if started else None
+    sequence = rng.integers(len(lengths), size=25)
+    layout = Layout.at(lengths, sequence, rng.integers(lengths[sequence]))
+
+    each = [
+        bigru.gru(vectors[part], initial[n].view(2, hidden) if started else None)[0]
+        for n, part in enumerate(rows.split(lengths.tolist()))
+    ]
+    expected = torch.stack([each[n][at] for n, at in zip(sequence, layout.forward, strict=True)])
+    inputs, gradient = [vectors, *bigru.parameters(), *([initial] if started else [])], torch.randn_like(expected)
+    run, before = partial(run_cudnn, bigru.gru) if path == "as for cuDNN" else bigru, torch.get_num_threads()
+    assert path not in ("fp32", "bf16") or native.available()
+    torch.set_num_threads(threads)
+    try:
+        with patch.object(native, "available", return_value=path != "pure torch"):
+            found = run(vectors, rows, layout, initial)
+        ours = found, *torch.autograd.grad(found, inputs, gradient)
+    finally:
+        torch.set_num_threads(before)
+    for one, other in zip(ours, (expected, *torch.autograd.grad(expected, inputs, gradient)), strict=True):
+        tolerance = (0.03 if path == "bf16" else 1e-4) * max(1, other.abs().max().item())
+        assert_close(one, other, atol=tolerance, rtol=0)
+
+
+USE_TWICE = """
+import numpy as np, torch
+from knreader.kernels import native
+from knreader.kernels.bigru import BiGRU
+from knreader.kernels.packing import Layout
+bigru, vectors = BiGRU(2, 3), torch.randn(4, 2)
+for _ in range(2):
+    found = bigru(vectors, torch.arange(4), Layout.everywhere(np.array([4])))
+    torch.testing.assert_close(found, bigru.gru(vectors)[0])
+print(native.available())
+"""
+
+
+def test_with_no_compiler_it_falls_back_and_says_so_once(monkeypatch):
+    monkeypatch.setenv("KNREADER_CACHE", "empty")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    status, out, err = shell(sys.executable, "-c", USE_TWICE)
+    assert (status, out, err.count("\n")) == (0, "False\n", 1) and "pure-torch" in err
+
+
+@needs_compiler
+def test_two_processes_rebuild_a_damaged_kernel_once(monkeypatch):
+    for library in Path("cache/kernels").glob("*.so"):
+        library.write_bytes(library.read_bytes()[:999])
+    counting = Path("counting.sh").resolve()
+    counting.write_text(f'echo once >> calls.txt; exec {os.environ.get("CXX", "c++")} "$@"')
+    monkeypatch.setenv("CXX", f"sh '{counting}'")
+    both = [subprocess.Popen([sys.executable, "-c", USE_TWICE], stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    assert [process.communicate(timeout=600)[0] for process in both] == ["True\n"] * 2
+    assert Path("calls.txt").read_text() == "once\n"

@@ -1,0 +1,37 @@
+"""What is published follows from the records."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from conftest import ROOT
+
+
+def test_the_committed_tables_and_pages_follow_from_the_records(cli):
+    for name in ("results", "docs"):
+        shutil.copytree(ROOT / name, name)
+    shutil.copy(ROOT / "README.md", "README.md")
+    pages = [Path("README.md"), *Path("docs").glob("*.md")]
+    for page in pages:  # empty every table, so that one which the report doesn't fill is noticed
+        page.write_text(re.sub(r"(<!-- table: \w+ -->\n).*?(<!-- end -->)", r"\1\2", page.read_text(), flags=re.S))
+
+    found = json.loads(cli("report", "--json").out)
+    assert found["runs"] == len(list(Path("results").glob("cpu-*.json")))
+    made = {path.name for path in Path("figures").iterdir()}
+    assert made == {path.name for path in (ROOT / "figures").glob("*.*") if path.suffix != ".ipynb"}
+    for path in [*pages, *(path for path in Path("figures").iterdir() if path.suffix in (".md", ".csv", ".tex"))]:
+        assert path.read_text() == (ROOT / path).read_text(), f"{path} is out of date: run knreader report"
+
+
+def test_the_records_stay_small():
+    assert sum(path.stat().st_size for path in (ROOT / "results").rglob("*.json")) < 20_000_000
+
+
+def test_every_link_leads_somewhere():
+    pages = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+    for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]:
+        cells = json.loads(path.read_text())["cells"]
+        pages[path] = "".join(line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"])
+    links = [path.parent / to for path, text in pages.items() for to in re.findall(r"\]\(([\w./-]+)[#)]", text)]
+    assert len(links) > 50 and [link for link in links if not link.exists()] == []
