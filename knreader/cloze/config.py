@@ -60,15 +60,18 @@ class Config:
         "auto", "Of products in training; auto is bf16 if the device has it", "auto", "fp32", "bf16"
     )
 
-# %% ../../nbs/cloze/01_config.ipynb #c22fe29f
+# %% ../../nbs/cloze/01_config.ipynb #fde1a404
 PRESETS: dict[str, dict[str, Any]] = {"paper": {}}
 PRESETS["cpu"] = {
+    "start": "mean",
     "hidden": 128,
+    "dropout": 0.1,
     "dropout_per": "word",
+    "rename": 0.5,
     "pooling": "probabilities",
     "reach": 4,
     "batch": 256,
-    "rate": 0.003,
+    "rate": 0.006,
     "schedule": "linear",
     "budget": 307_200,
     "validate_every": 76_800,

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['RELATIONS', 'SOURCES', 'Fact', 'Facts', 'relation_name', 'node_name', 'collect', 'select']
 
-# %% ../../nbs/knowledge/01_facts.ipynb #4f534482
+# %% ../../nbs/knowledge/01_facts.ipynb #ca14bfe1
 import re
+import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
@@ -62,7 +63,7 @@ class Facts:
         "The inverse of `to_arrays`."
         return cls(from_array(arrays["nodes"]), from_array(arrays["relations"]), arrays["triples"], arrays["wordnet"])
 
-# %% ../../nbs/knowledge/01_facts.ipynb #fa149081
+# %% ../../nbs/knowledge/01_facts.ipynb #0961de98
 RELATIONS = """Antonym AtLocation CapableOf Causes CausesDesire CreatedBy DefinedAs DerivedFrom DesireOf Desires
 DistinctFrom Entails EtymologicallyDerivedFrom EtymologicallyRelatedTo FormOf HasA HasContext HasFirstSubevent
 HasLastSubevent HasPainCharacter HasPainIntensity HasPrerequisite HasProperty HasSubevent InheritsFrom InstanceOf IsA
@@ -80,9 +81,11 @@ def relation_name(text: str) -> str:
 
 def node_name(text: str) -> str:
     "A node as lower-case words. ConceptNet's `/c/en/ice_cream/n` is `ice cream`."
-    text = text.strip().lower()
+    text = unicodedata.normalize("NFKC", text).strip().lower()
     if text.startswith("/c/en/"):
         text = text.split("/")[3]
+    elif text.count(".") == 1:
+        text = text.removesuffix(".")  # a full stop, and not the end of a.m.
     return " ".join(text.replace("_", " ").replace("’", "'").split())
 
 # %% ../../nbs/knowledge/01_facts.ipynb #b37d50ef

@@ -67,7 +67,7 @@ def _layout(path: Path, top: list[tuple[int, str]]) -> tuple[str, int, list[str]
     first, cells = next((n, cells) for n, cells in filled[separator] if cells > 1)
     return separator, first, [*_NEEDED, *[""] * (cells - 3)]
 
-# %% ../../nbs/knowledge/02_tables.ipynb #75d37895
+# %% ../../nbs/knowledge/02_tables.ipynb #bb0ee8c4
 def _table_facts(path: Path, top: list[tuple[int, str]], rest: Lines) -> Iterator[Fact]:
     separator, first, names = _layout(path, top)
     subject, relation, object_ = (names.index(name) for name in _NEEDED)
@@ -78,7 +78,8 @@ def _table_facts(path: Path, top: list[tuple[int, str]], rest: Lines) -> Iterato
         if number < first or not "".join(cells).strip():
             continue
         if len(cells) < width or "".join(cells[len(names) :]).strip():
-            raise InputError(f"{path}, line {number}: expected {len(names)} columns, and found {len(cells)}")
+            hint = "; a cell can't hold a line break" if line.count('"') % 2 else ""
+            raise InputError(f"{path}, line {number}: expected {len(names)} columns, and found {len(cells)}{hint}")
         wordnet = source is not None and "wordnet" in cells[source].lower()
         fact = Fact(node_name(cells[subject]), relation_name(cells[relation]), node_name(cells[object_]), wordnet)
         if not all(fact[:3]):
@@ -86,7 +87,7 @@ def _table_facts(path: Path, top: list[tuple[int, str]], rest: Lines) -> Iterato
         if not (fact.relation == "relation" and fact[:3] == _NEEDED):  # the header again, where files were joined
             yield fact
 
-# %% ../../nbs/knowledge/02_tables.ipynb #e06aae4b
+# %% ../../nbs/knowledge/02_tables.ipynb #4868fb28
 MAX_FACTS = 5_000_000
 
 
@@ -101,7 +102,9 @@ def read_facts(path: Path) -> Facts:
     "The English facts in ConceptNet's dump or in a simple table."
     lines = counted(read_lines(path), f"Reading {path.name}", None, "lines")
     top = list(islice(lines, 50))
-    is_dump = bool(top) and top[0][1].startswith("/a/[")
+    if not top:
+        raise InputError(f"{path}: the file is empty")
+    is_dump = top[0][1].startswith("/a/[")
     try:
         rows = _dump_facts(path, chain(top, lines)) if is_dump else _table_facts(path, top, lines)
         facts = collect(_within_limit(path, rows))
