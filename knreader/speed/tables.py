@@ -73,7 +73,7 @@ def scaling_table(measured: dict[str, Any]) -> Table:
             rows[-1] |= {"Megabytes": round(found["bytes"] / 1e6), "× memory": found["bytes"] / usual["bytes"]}
     return Table(_name(measured, "scaling"), "Scaling", rows, f"One training step. {_where(measured, 'synthetic')}", 2)
 
-# %% ../../nbs/speed/05_tables.ipynb #6b486b84
+# %% ../../nbs/speed/05_tables.ipynb #97ea893a
 def ladder_plot(measured: dict[str, Any]) -> Plot:
     "The ladder as bars."
     rows = [row for row in ladder_table(measured).rows if not row["Reader"].endswith("fp32")]
@@ -83,7 +83,7 @@ def ladder_plot(measured: dict[str, Any]) -> Plot:
         bars = axis.barh([row["Reader"] for row in rows], [row["Questions a second"] for row in rows], color=COLOURS[0])
         axis.bar_label(bars, [f"{row['× plain']:.1f}×" for row in rows], padding=3)
         axis.set(xlabel="Training questions a second", ylim=(len(rows) - 0.4, -0.6))
-        axis.margins(x=0.1)
+        axis.margins(x=0.13)
         axis.grid(axis="y", visible=False)
     return Plot(_name(measured, "training"), "What each saving gives", figure, _where(measured, measured["data"]))
 
