@@ -6,8 +6,9 @@
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts',
            'train', 'evaluate', 'sweep', 'report', 'bench', 'pack']
 
-# %% ../nbs/cli.ipynb #e7e83f49
+# %% ../nbs/cli.ipynb #496995af
 import json
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import wraps
@@ -24,7 +25,7 @@ from .data.files import InputError, project_root, read_text
 from .data.progress import say
 from .knowledge.facts import SOURCES, select
 
-# %% ../nbs/cli.ipynb #2ffbb206
+# %% ../nbs/cli.ipynb #2d0d3734
 Output = tuple[dict[str, Any], str]
 FILE = click.Path(path_type=Path, readable=False)
 
@@ -39,6 +40,12 @@ def _prints(command: Callable[..., Output]) -> Callable[..., None]:
             raise click.exceptions.Exit(1)
 
     return run
+
+
+def _new_file(context: click.Context, option: click.Parameter, name: str) -> Path:
+    if name == "-" or not os.path.basename(name) or os.path.isdir(name):
+        raise click.BadParameter(f"{name!r} is not the name of a file")
+    return Path(name)
 
 
 def _one_of(*names: str) -> click.Choice[str]:
@@ -123,11 +130,11 @@ def _say_if_sample(kind: str) -> None:
     if sources.resolve(kind) == "sample":
         say(SAMPLE_NOTICE)
 
-# %% ../nbs/cli.ipynb #cd915061
+# %% ../nbs/cli.ipynb #93bb4cb9
 @knreader.command()
 @click.argument("books", nargs=-1, required=True, type=FILE, metavar="BOOK...")
 @click.option("--type", "task", type=_one_of("CN", "NE"), default="CN", help="Common nouns, or named entities.")
-@click.option("-o", "--output", type=FILE, required=True, help="The file to write, in CBT's format.")
+@click.option("-o", "--output", callback=_new_file, required=True, help="The file to write, in CBT's format.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Decides the candidates.")
 @_prints
 def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output:
@@ -140,7 +147,7 @@ def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output
     count = write_cbt(output, questions_from_books(books, task, seed))
     return {"questions": count, "file": str(output)}, f"Wrote {count:,} {task} questions to {output}."
 
-# %% ../nbs/cli.ipynb #506a3ef6
+# %% ../nbs/cli.ipynb #7a691f9c
 @knreader.command()
 @click.argument("story", type=FILE)
 @click.option("--question", required=True, help="The question, with XXXXX for its blank.")
@@ -159,15 +166,18 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
     if not kb and sources.status()["facts"]["kind"] == "missing":
         say("Using the sample's few facts. For ConceptNet, run `knreader data download conceptnet`.")
         kb = sources.fact_source("sample").paths[0]
-    table = select(load_facts(kb or sources.fact_source().paths[0]), config.source)
+    table = select(load_facts(kb or sources.fact_source().paths[0], whole=bool(kb)), config.source)
     found = facts_for(text, question, candidates, table, config.facts)
     lines = ["{candidate:<14} {weight}  {subject} - {relation} - {object}".format(**fact) for fact in found]
-    none = (
-        "No fact holds any of the candidates." if size >= count else f"{size} facts leave no place for each candidate."
-    )
-    return {"facts": found}, "\n".join(lines) or none
+    if not found:
+        say(
+            "No fact holds any of the candidates."
+            if size >= count
+            else "--facts must be at least one for each candidate."
+        )
+    return {"facts": found}, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #8b96cac0
+# %% ../nbs/cli.ipynb #eabd3d88
 def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
     for setting in reversed(fields(Config)):
         kind = _one_of(*choices) if (choices := setting.metadata["choices"]) else type(setting.default)
@@ -192,7 +202,10 @@ def train(device: str, test: bool, **flags: Any) -> Output:
     record = Workspace(project_root(), test=test, device=device).run(config)
     lines = [f"{record.name}: preset {config.preset}, {record.data['kind']} data"]
     lines += [f"{split} accuracy: {scores.accuracy:.2%}" for split, scores in record.scores.items()]
-    return record_to_json(record), "\n".join([*lines, f"Saved in {project_root() / 'runs' / record.name}"])
+    folder = project_root() / "runs" / record.name
+    if not (folder / "model.safetensors").exists():
+        say(f"This run's checkpoint is gone. Delete {folder} to train it again.")
+    return record_to_json(record), "\n".join([*lines, f"Its folder is {folder}"])
 
 # %% ../nbs/cli.ipynb #19f6606c
 @knreader.command()
@@ -255,9 +268,11 @@ def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
     found = timing.bench(None if quick else timing.real_workload(), pick_device(device), rounds, threads, quick)
     return found, "\n\n".join(repr(table(found)) for table in (encoder_table, ladder_table, scaling_table))
 
-# %% ../nbs/cli.ipynb #ec571ac1
+# %% ../nbs/cli.ipynb #604ba720
 @knreader.command()
-@click.option("-o", "--output", type=FILE, default="dist/knreader-pack.tar.xz", show_default=True, help="The archive.")
+@click.option(
+    "-o", "--output", callback=_new_file, default="dist/knreader-pack.tar.xz", show_default=True, help="The archive."
+)
 @_prints
 def pack(output: Path) -> Output:
     "Pack the code and a prepared data set, for a GPU box that has only torch, numpy and safetensors."

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['output_for', 'NotAnEngine']
 
-# %% ../nbs/launch.ipynb #ca366ac1
+# %% ../nbs/launch.ipynb #d569e938
+import atexit
+import json
 import logging
 import os
 import sys
@@ -14,7 +16,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from .data.files import project_root
+from .data.files import project_root, write_text
+from .data.progress import say
 
 # %% ../nbs/launch.ipynb #95dd7fb5
 _VALUES = dict.fromkeys("-p --parameters -r --parameters_raw".split(), 2) | dict.fromkeys(
@@ -49,10 +52,10 @@ def output_for(arguments: list[str]) -> Path | None:
             return Path(os.path.relpath(project_root() / ("figures" if published else "runs") / notebook.name))
     return None
 
-# %% ../nbs/launch.ipynb #65d8fb04
+# %% ../nbs/launch.ipynb #5d00cb96
 def _worth_showing(record: logging.LogRecord) -> bool:
     if record.funcName != "log_output_message":
-        return record.levelno >= logging.ERROR
+        return record.levelno >= logging.ERROR and record.name != "asyncio"  # which complains after Ctrl-C
     record.msg = record.getMessage().rstrip()
     return bool(record.msg) and not record.msg.startswith("<")  # such as <Plot: …>, which stands for a picture
 
@@ -68,14 +71,14 @@ def _show_progress(arguments: list[str]) -> list[str]:
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[handler])
     return ["--log-output", "--no-progress-bar"]
 
-# %% ../nbs/launch.ipynb #0e58bce1
+# %% ../nbs/launch.ipynb #11037f89
 def _one_line(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     cause = getattr(error, "evalue", "")
     if getattr(error, "source", "").startswith("# Parameters\n"):
         cause = f"a parameter can't be read: {cause}"
     elif getattr(error, "ename", "") != "InputError":
         return sys.__excepthook__(kind, error, trace)
-    print(f"knreader: {cause}", file=sys.stderr)
+    say(f"knreader: {cause}")
     raise SystemExit(2)
 
 # %% ../nbs/launch.ipynb #b187ab30
@@ -92,7 +95,28 @@ def _encrypt_kernel() -> None:
     if zmq.has("curve"):
         vars(jupyter_client)["AsyncKernelManager"] = Encrypting
 
-# %% ../nbs/launch.ipynb #2f7e83fa
+# %% ../nbs/launch.ipynb #67e3d64f
+def _settle(draft: Path, output: Path, prepare_only: bool) -> None:
+    if not draft.exists():
+        return
+    with suppress(json.JSONDecodeError):  # stopped in the middle of a save
+        notebook = json.loads(draft.read_text(encoding="utf-8"))
+        notebook["metadata"]["papermill"]["output_path"] = str(output)
+        cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
+        errors = {one["ename"] for cell in cells for one in cell["outputs"] if one["output_type"] == "error"}
+        text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
+        if prepare_only or (
+            not errors and all(cell["metadata"]["papermill"]["status"] == "completed" for cell in cells)
+        ):
+            write_text(output, text)
+        elif not errors - {"KeyboardInterrupt"}:
+            say("knreader: stopped. The same command carries on with any unfinished run.")
+        elif not errors & {"InputError", "SyntaxError"}:
+            write_text(failed := draft.with_name(f"{output.stem}.failed.ipynb"), text)
+            say(f"The notebook as far as it got is {os.path.relpath(failed)}.")
+    draft.unlink()
+
+# %% ../nbs/launch.ipynb #e152bb30
 class NotAnEngine:
     "What the entry point names. Importing this module is all that is wanted of it."
 
@@ -101,10 +125,15 @@ def _complete_call() -> None:
     program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else sys.argv[0]
     if Path(program).stem != "papermill" or not (output := output_for(sys.argv[1:])):
         return
-    with suppress(OSError):  # papermill itself reports a folder that is not there
-        output.parent.mkdir(exist_ok=True)
+    draft = project_root() / "runs" / f".{os.getpid()}.{output.name}"
+    try:
+        draft.parent.mkdir(exist_ok=True)
+    except OSError as error:
+        say(f"knreader: {draft.parent}: can't be written: {error.strerror}")
+        raise SystemExit(2) from None
+    atexit.register(_settle, draft, output, "--prepare-only" in sys.argv)
     after = sys.argv.index(_parse(sys.argv[1:])[0][0]) + 1
-    sys.argv[after:after] = [str(output)]
+    sys.argv[after:after] = [str(draft)]
     sys.argv[1:1] = _show_progress(sys.argv)
     sys.excepthook = _one_line
     os.environ["KNREADER_NOTEBOOK"] = str(output)

@@ -67,6 +67,9 @@ def test_a_table_as_people_save_it_gives_the_same_facts(cli, table):
         (["evaluate", "story.txt", "--model", "frequency"], ["story.txt, line 1"]),
         (["evaluate", "story.txt", "--model", "kb.tsv"], ["kb.tsv", "damaged"]),
         (["build", "story.txt", "-o", "story.txt"], ["one of the books"]),
+        (["build", "story.txt", "-o", "."], ["not the name of a file"]),
+        (["pack", "-o", "new/"], ["not the name of a file"]),
+        (["evaluate", "story.txt", "--model", "~nobody/" + "m" * 300], ["no such model"]),
         (["data", "download", "imagenet"], ["imagenet"]),
         (["sweep", "kb.tsv"], ["kb.tsv", "line 1"]),
         (["report"], ["results", "no such folder"]),
@@ -75,6 +78,16 @@ def test_a_table_as_people_save_it_gives_the_same_facts(cli, table):
 def test_bad_input_gets_one_line(cli, arguments, words):
     assert cli(*arguments).refused(*words)
     assert Path("story.txt").read_text() == STORY
+
+
+def test_a_relation_keeps_its_users_spelling(cli):
+    Path("own.csv").write_text("hen,lives in,barn\nhen,LivesIn,barn\nfox,LivesIn,den\n")
+    found = json.loads(cli("facts", "story.txt", *ASKED, "--kb", "own.csv", "--json").out)["facts"]
+    assert [(fact["relation"], fact["object"]) for fact in found] == [("lives in", "den"), ("lives in", "barn")]
+
+
+def test_an_empty_memory_is_pointed_out(cli):
+    assert "no question gets a fact" in cli("train", "--facts", 9, "--budget", 32).err
 
 
 def test_evaluate_repeats_what_training_scored(cli):

@@ -16,7 +16,7 @@ import pytest
 
 from knreader.data.cbt import write_cbt
 from knreader.data.download import ARCHIVES
-from knreader.data.sources import SAMPLE
+from knreader.data.sources import SAMPLE, book_files
 from knreader.data.splits import questions_from_books
 
 
@@ -31,7 +31,7 @@ def imitate_cbt(path):
 
 def imitate_conceptnet(path):
     edges = [("en/key/n", "en/open_door"), ("fr/clef", "en/key"), ("en/well", "en/water")]
-    lines = (f'/a/[{s},{o}]\t/r/UsedFor\t/c/{s}\t/c/{o}\t{{"dataset": "/d/x"}}\n' for s, o in edges)
+    lines = (f'/a/[{s},{o}]\t/r/UsedFor\t/c/{s}\t/c/{o}\t{{"dataset": "/d/conceptnet/4/en"}}\n' for s, o in edges)
     path.write_bytes(gzip.compress("".join(lines).encode()))
 
 
@@ -73,6 +73,13 @@ def test_the_official_files_are_used_with_no_other_change(cli):
     assert cli("data", "prepare").status == 0
     record = json.loads(cli("train", "--preset", "smoke", "--json").out)
     assert set(record["data"]["kinds"].values()) == {"official"} and len(record["data"]["kinds"]) == 5
+
+
+def test_every_book_counts_once_however_it_is_named():
+    (books := Path("data/books/train")).mkdir(parents=True)
+    for name in ("a.txt", "a.txt.gz", "b.TXT", "c.txt.gz", ".d.txt"):
+        (books / name).touch()
+    assert [path.name for path in book_files("train")] == ["a.txt", "b.TXT", "c.txt.gz"]
 
 
 def test_a_bad_download_leaves_nothing(cli, served):

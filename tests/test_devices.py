@@ -6,10 +6,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from knreader.cloze.batches import Renaming
 from knreader.cloze.config import configure
 from knreader.cloze.dataset import Vocabulary
 from knreader.cloze.knreader import new_reader
+from knreader.cloze.training import Learner, training_batcher
 from knreader.speed.checks import checks_for
 from knreader.speed.workloads import synthetic
 
@@ -48,8 +48,9 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, m
     monkeypatch.setattr(torch.nn.GRU, "forward", packed_gru)
     split = synthetic(4)
     vocabulary = Vocabulary(split.questions.words)
-    reader = new_reader(configure("smoke", model=model, dropout_per=dropout_per), len(vocabulary)).to(META)
+    config = configure("smoke", model=model, dropout_per=dropout_per, precision="fp32")
+    learner = Learner(reader := new_reader(config, len(vocabulary)), config, META)
+    learner.optimizer = torch.optim.Adam(reader.parameters(), foreach=True)  # nor has the fused one
     with Strays() as strays:
-        batch = Renaming(split, vocabulary, META, 0.5)(np.arange(4))
-        torch.nn.functional.nll_loss(reader(batch), batch.answer).backward()
-    assert not strays.found and reader.embedding.grad.device == META
+        loss = learner.step(training_batcher(config, split, vocabulary, META)(np.arange(4)))
+    assert not strays.found and reader.embedding.grad.device == loss.device == META

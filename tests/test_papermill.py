@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -45,8 +47,24 @@ def test_it_leaves_a_table_and_a_figure(line):
         ("publish true", "not published"),
     ],
 )
-def test_a_mistake_gets_one_line(parameter, cause):
+def test_a_mistake_gets_one_line_and_loses_nothing(parameter, cause):
+    earlier = [RESULT, Path("figures", RESULT.name)]
+    for path in earlier:
+        path.parent.mkdir()
+        path.write_text("An earlier result.")
     assert shell("papermill", SOURCE, "-p", *parameter.split()).refused(cause)
+    assert [path.read_text() for path in earlier] == ["An earlier result."] * 2
+    assert list(RESULT.parent.iterdir()) == [RESULT]
+
+
+def test_ctrl_c_says_how_to_go_on():
+    options = {"stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True, "start_new_session": True}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen([*COMMAND.split(), "-p", "preset", "cpu"], **options) as process:
+        assert any("Training" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        err = process.communicate(timeout=100)[1]
+    assert "carries on" in err and "Traceback" not in err and not RESULT.exists(), err
 
 
 def test_a_call_with_an_output_path_is_left_alone():

@@ -3,7 +3,17 @@
 import json
 import subprocess
 import time
+from dataclasses import replace
+from itertools import count, pairwise
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from knreader.cloze import training
+from knreader.cloze.config import configure
+from knreader.cloze.prepare import prepare
 
 TRAIN = ["train", "--budget", "12800", "--validate-every", "1280", "--json"]
 
@@ -26,3 +36,20 @@ def test_a_killed_run_ends_with_the_same_weights(cli, monkeypatch, tmp_path):
     assert whole["training"]["curve"] == json.loads(resumed.out)["training"]["curve"]
     checkpoint = Path("runs", whole["name"], "model.safetensors")
     assert checkpoint.read_bytes() == (tmp_path / checkpoint).read_bytes()
+
+
+def test_it_saves_at_least_once_a_minute(monkeypatch):
+    clock, saves = count(step=7), [0]  # every step takes seven seconds
+    monkeypatch.setattr(training, "time", SimpleNamespace(monotonic=clock.__next__))
+    monkeypatch.setattr(training, "_save", lambda *arguments: saves.append(arguments[-1].seconds))
+    config = configure("smoke", validate_every=640)
+    training.fit(config, prepare(config), torch.device("cpu"), Path("resume.safetensors"))
+    assert saves[-1] >= 140 and max(later - earlier for earlier, later in pairwise(saves)) < 60
+
+
+def test_it_starts_again_if_the_prepared_data_changed(capsys):
+    config, where = configure("smoke"), (torch.device("cpu"), Path("resume.safetensors"))
+    with pytest.raises(training.Paused):
+        training.fit(config, prepare(config), *where, deadline=0)
+    training.fit(config, prepare(replace(config, facts=10)), *where)
+    assert "changed since; starting this run again" in capsys.readouterr().err

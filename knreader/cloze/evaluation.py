@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['find_reader', 'evaluate']
 
-# %% ../../nbs/cloze/13_evaluation.ipynb #efb173e4
+# %% ../../nbs/cloze/13_evaluation.ipynb #32e61045
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,24 +26,23 @@ from ..data.questions import Questions, commonest, pack_questions
 from ..data.sample import SAMPLE_NOTICE
 from ..data.sources import fact_source
 
-# %% ../../nbs/cloze/13_evaluation.ipynb #ae00d1c0
+# %% ../../nbs/cloze/13_evaluation.ipynb #803e3409
 def find_reader(model: str) -> Trained:
     "The reader that a user means."
-    path = Path(model).expanduser()
-    if not path.exists():
+    if not os.path.exists(path := Path(os.path.expanduser(model))):
         raise InputError(f"{model}: no such model; give frequency, a checkpoint, or the folder of a run")
     return load_checkpoint(path / "model.safetensors" if path.is_dir() else path)
 
-# %% ../../nbs/cloze/13_evaluation.ipynb #d4d1c5a9
+# %% ../../nbs/cloze/13_evaluation.ipynb #9cd854ed
 def _choices(trained: Trained, questions: Questions, kb: Path | None, device: str) -> Array:
     config, where = trained.reader.config, pick_device(device)
     if kb and not config.facts:
         raise InputError(f"{kb}: this reader has no memory, so it can't use facts")
-    if kb:
+    if whole := kb is not None:
         config = replace(config, source="all", control="none")
     elif config.facts:
         kb = fact_source("sample" if trained.kind == "sample" else "auto").paths[0]
-    batcher = Batcher(with_facts(questions, kb, config, keep=False), trained.vocabulary, where)
+    batcher = Batcher(with_facts(questions, kb, config, keep=False, whole=whole), trained.vocabulary, where)
     columns: Array = probabilities(trained.reader.to(where), batcher)["full"].argmax(1)
     return columns
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Padded', 'PlainBatch', 'plain_batch', 'PaddedBiGRU', 'recall', 'PlainKnReader', 'plain_name', 'plain_copy']
 
-# %% ../../nbs/cloze/05_plain.ipynb #4455ae62
+# %% ../../nbs/cloze/05_plain.ipynb #04efca90
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from .config import Config
-from .dataset import Split, Vocabulary
+from .dataset import Split, Vocabulary, relation_word
 from ..data.cache import Array
 
-# %% ../../nbs/cloze/05_plain.ipynb #6b3e137a
+# %% ../../nbs/cloze/05_plain.ipynb #4434edb4
 @dataclass(frozen=True)
 class Padded:
     "Sequences of words in a rectangle."
@@ -56,7 +56,7 @@ def plain_batch(split: Split, rows: Array, vocabulary: Vocabulary, device: torch
     is_candidate = tokens[:, None] == tensor(asked.candidates)[:, :, None]
     memory = split.memory[rows] if split.memory.size else np.full((len(rows), 1), -1)
     triples = [split.facts[row][:3] if row >= 0 else ("-", "-", "-") for row in memory.ravel()]
-    parts = zip(*[(s.split(), [f"/r/{r}"], o.split()) for s, r, o in triples], strict=True)
+    parts = zip(*[(s.split(), [relation_word(r)], o.split()) for s, r, o in triples], strict=True)
     facts = tuple(padded(texts) for texts in parts)
     return PlainBatch(
         story, question, tensor(asked.blank), is_candidate, facts, tensor(memory) >= 0, tensor(asked.answer)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['rewire', 'with_facts', 'provenance', 'prepare']
 
-# %% ../../nbs/cloze/03_prepare.ipynb #e7b8b750
+# %% ../../nbs/cloze/03_prepare.ipynb #27d2de7c
 from dataclasses import replace
 from functools import reduce
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from .config import Config
 from .dataset import Dataset, Split, borrowed, word_counts
 from ..data.cache import Arrays, cached, checksum, digest
+from ..data.progress import say
 from ..data.questions import Questions, join_questions
 from ..data.sources import SPLITS, Source, fact_source, overall, question_source, resolve, vector_source
 from ..data.splits import load_questions
@@ -31,25 +33,31 @@ def rewire(facts: Facts, seed: int = 0) -> Facts:
     triples[triples[:, 1].argsort(kind="stable"), 2] = triples[shuffled, 2]
     return replace(facts, triples=triples)
 
-# %% ../../nbs/cloze/03_prepare.ipynb #8e0c14b9
-def with_facts(questions: Questions, table: Path | None, config: Config, keep: bool = True) -> Split:
+# %% ../../nbs/cloze/03_prepare.ipynb #8092154b
+def with_facts(
+    questions: Questions, table: Path | None, config: Config, keep: bool = True, whole: bool = False
+) -> Split:
     "Questions with the memory that the config asks for. With `keep`, the result is cached."
     if table is None or not config.facts:
         return Split.bare(questions)
     rewired = config.control == "rewired"
 
     def make() -> Arrays:
-        facts = select(load_facts(table), config.source)
+        facts = select(load_facts(table, whole), config.source)
         facts = rewire(facts) if rewired else facts
         split = Split(questions, facts, retrieve(questions, facts, config.facts)[0]).compact()
         return split.facts.to_arrays() | {"memory": split.memory}
 
     if keep:
-        key = digest(1, checksum(questions.to_arrays()), table, config.source, config.facts, rewired)
+        key = digest(
+            2, version("simplemma"), checksum(questions.to_arrays()), table, whole, config.source, config.facts, rewired
+        )
         arrays = cached("memories", key, make)
     else:
         arrays = make()
     split = Split(questions, Facts.from_arrays(arrays), arrays["memory"])
+    if (split.memory < 0).all():
+        say(f"Warning: no question gets a fact. Each candidate takes {config.facts} // the number of candidates.")
     return borrowed(split) if config.control == "borrowed" else split
 
 # %% ../../nbs/cloze/03_prepare.ipynb #67bf2ec2

@@ -81,7 +81,7 @@ class Learner:
         self.optimizer.step()
         return loss.detach()
 
-# %% ../../nbs/cloze/10_training.ipynb #7297a087
+# %% ../../nbs/cloze/10_training.ipynb #139cf576
 SAVE_EVERY = 30  # seconds
 
 
@@ -89,6 +89,7 @@ SAVE_EVERY = 30  # seconds
 class Progress:
     "How far a run has come."
 
+    data: str = ""  # the fingerprint of what it is training on
     seen: int = 0
     seconds: float = 0
     loss: float = 0  # summed over the questions since the last validation
@@ -115,19 +116,20 @@ def _save(path: Path, learner: Learner, best: Arrays, progress: Progress) -> Non
     save_arrays(path, nest(parts) | {"progress": to_array(asdict(progress))})
 
 
-def _resume(path: Path | None, learner: Learner) -> tuple[Arrays, Progress]:
+def _resume(path: Path | None, learner: Learner, data: str) -> tuple[Arrays, Progress]:
     if path is None or not path.exists():
-        return {}, Progress()
+        return {}, Progress(data)
     try:
         arrays = load_arrays(path)
+        if (progress := Progress(**from_array(arrays["progress"]))).data != data:
+            raise InputError(f"{path}: the prepared data has changed since")
     except InputError as error:
         say(f"{error}; starting this run again.")
-        return {}, Progress()
+        return {}, Progress(data)
     learner.model.load_state_dict(as_tensors(part(arrays, "weights")))
     adam = learner.optimizer.state_dict()
     adam["state"] = {n: as_tensors(s) for n in adam["param_groups"][0]["params"] if (s := part(arrays, f"adam/{n}"))}
     learner.optimizer.load_state_dict(adam)
-    progress = Progress(**from_array(arrays["progress"]))
     say(f"Resuming after {progress.seen:,} questions.")
     return part(arrays, "best"), progress
 
@@ -154,7 +156,7 @@ def _validate(reader: ASReader, valid: Batcher, summed_loss: float, progress: Pr
 class Paused(Exception):
     "The time allowed ran out. The run is saved, and the same call carries on with it."
 
-# %% ../../nbs/cloze/10_training.ipynb #05106570
+# %% ../../nbs/cloze/10_training.ipynb #f4d52ebf
 def fit(
     config: Config,
     dataset: Dataset,
@@ -168,7 +170,7 @@ def fit(
         vocabulary = training_vocabulary(dataset)
         reader = first_reader(config, vocabulary, dataset.vectors)
         learner = Learner(reader, config, device)
-        best, progress = _resume(resume, learner)
+        best, progress = _resume(resume, learner, dataset.fingerprint)
         train = training_batcher(config, dataset.splits["train"], vocabulary, device)
         valid = Batcher(dataset.splits["valid"], vocabulary, device)
         batches = training_rows(train.split.questions.story, config.seed, config.batch, progress.seen)

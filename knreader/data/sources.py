@@ -31,7 +31,7 @@ class Source:
     kind: str
     paths: tuple[Path, ...]
 
-# %% ../../nbs/data/04_sources.ipynb #01612e10
+# %% ../../nbs/data/04_sources.ipynb #8f32e206
 def data_folder() -> Path:
     "`KNREADER_DATA`, or a folder in the user's cache."
     return Path(os.environ.get("KNREADER_DATA") or user_folder() / "data").expanduser()
@@ -39,10 +39,12 @@ def data_folder() -> Path:
 
 def find(pattern: str) -> tuple[Path, ...]:
     "The files in the data folder that match, from the shallowest level that has any."
+    any_case = pattern.replace(".txt", ".[tT][xX][tT]")
     for levels in ("", "*/", "*/*/", "*/*/*/"):
-        for suffix in ("", ".gz"):
-            if found := [path for path in data_folder().glob(levels + pattern + suffix) if path.is_file()]:
-                return tuple(sorted(path for path in found if not path.name.startswith(".")))
+        matches = (path for suffix in (".gz", "") for path in data_folder().glob(levels + any_case + suffix))
+        plain_wins = {path.with_name(path.name.removesuffix(".gz")): path for path in matches if path.is_file()}
+        if found := [path for path in plain_wins.values() if not path.name.startswith(".")]:
+            return tuple(sorted(found))
     return ()
 
 # %% ../../nbs/data/04_sources.ipynb #90c00511
@@ -83,12 +85,12 @@ def question_source(task: str, split: str, data: str = "auto") -> Source:
     official = find(f"cbtest_{task}_{_SIZES[split]}.txt")
     return _choose(f"CBT {task} {split} file", "cbt", data, official, book_files(split))
 
-# %% ../../nbs/data/04_sources.ipynb #17438203
+# %% ../../nbs/data/04_sources.ipynb #4e4ac304
 def fact_source(data: str = "auto") -> Source:
     "ConceptNet's own dump, or a table that stands in for it."
     if data == "sample":
         return Source("sample", (SAMPLE / "facts.tsv",))
-    official = find("conceptnet-assertions-*.csv")
+    official = find("conceptnet-assertions-*.csv")[::-1]  # the newest first
     return _choose("ConceptNet file", "conceptnet", data, official, find("conceptnet_en.[tc]sv")[:1])
 
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['held_out_runs', 'leaked', 'questions_from_books', 'located', 'load_questions']
 
-# %% ../../nbs/data/12_splits.ipynb #34058961
+# %% ../../nbs/data/12_splits.ipynb #33891924
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -83,7 +84,7 @@ def located(clozes: Iterable[Cloze], paths: Sequence[Path]) -> Iterator[Cloze]:
         title, position = places.get(cloze.story[-3:], (cloze.book, cloze.position))
         yield replace(cloze, book=title, position=position)
 
-# %% ../../nbs/data/12_splits.ipynb #1e7cb5e2
+# %% ../../nbs/data/12_splits.ipynb #54033139
 def load_questions(task: str, split: str, data: str = "auto", reach: int = 1) -> tuple[Questions, Source]:
     "The questions of one split, and where they came from."
     source, training = question_source(task, split, data), split == "train"
@@ -104,5 +105,7 @@ def load_questions(task: str, split: str, data: str = "auto", reach: int = 1) ->
 
     if source.kind == "sample":
         return Questions.from_arrays(make()), source
-    key = digest(1, task, reach, source.kind, source.paths, [path.name for path in source.paths], others)
+    key = digest(
+        1, version("nltk"), task, reach, source.kind, source.paths, [path.name for path in source.paths], others
+    )
     return Questions.from_arrays(cached("questions", key, make)), source

@@ -53,7 +53,7 @@ def _compile(library: Path) -> None:
         library.with_suffix(".sha256").write_text(hashlib.sha256(built.read_bytes()).hexdigest())
         built.replace(library)
 
-# %% ../../nbs/kernels/04_native.ipynb #9ccd74c1
+# %% ../../nbs/kernels/04_native.ipynb #ceb2c6a8
 def _library() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "knreader" / "derived"
     folder = Path(os.environ.get("KNREADER_CACHE") or home).expanduser() / "kernels"
@@ -76,7 +76,8 @@ def available() -> bool:
     except (OSError, subprocess.CalledProcessError) as error:
         lines = [line for line in getattr(error, "stderr", "").splitlines() if "error" in line]
         cause = lines[0] if lines else error
-        print(f"Using the slower pure-torch GRU. The fast one needs a C++20 compiler: {cause}", file=sys.stderr)
+        needs = "a C++20 compiler and a cache folder to write to"
+        print(f"Using the slower pure-torch GRU. The fast one needs {needs}: {cause}", file=sys.stderr)
         return False
     return True
 

@@ -39,7 +39,19 @@ def _products(tokens: int, width: int, hidden: int, dtype: torch.dtype, device: 
 
     return work
 
-# %% ../../nbs/speed/02_encoder.ipynb #19dae800
+# %% ../../nbs/speed/02_encoder.ipynb #c80ac3b5
+def _onednn_products(tokens: int, width: int, hidden: int) -> Callable[[int], None]:
+    rows, gates = min(tokens, 2048), 3 * hidden
+    sizes = [size for d in (width, hidden) for size in [(rows, d, gates), (rows, gates, d), (d, rows, gates)]]
+    jobs = [(torch.randn(m, k).to_mkldnn(), torch.randn(n, k).to_mkldnn()) for m, k, n in sizes]
+
+    def work(_: int) -> None:
+        for a, b in jobs * round(2 * tokens / rows):
+            nn.functional.linear(a, b)
+
+    return work
+
+
 def time_bigru(
     lengths: Array, device: torch.device, rounds: int, width: int = 100, hidden: int = 256
 ) -> dict[str, Any]:
@@ -67,12 +79,15 @@ def time_bigru(
         "ours, fp32": partial(ours, torch.float32),
         "products, fp32": _products(tokens, width, hidden, torch.float32, device),
     }
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        contenders["oneDNN"] = _onednn_products(tokens, width, hidden)
     if has_bf16(device):
         contenders["nn.GRU, bf16 autocast"] = partial(theirs, bigru.gru, True)
     if kernel_bf16 := has_bf16(device) and device.type == "cpu":
         contenders["ours, bf16"] = partial(ours, torch.bfloat16)
         contenders["products, bf16"] = _products(tokens, width, hidden, torch.bfloat16, device)
     seconds, precision = race(contenders, rounds, device), "bf16" if kernel_bf16 else "fp32"
+    seconds["products, fp32"] = min(seconds["products, fp32"], seconds.pop("oneDNN", float("inf")))
     ours_s, baseline_s = seconds[f"ours, {precision}"], seconds["nn.GRU"]
     about = {"stories": len(lengths), "tokens": tokens, "longest": int(lengths.max()), "width": width, "hidden": hidden}
     about |= {"flops": product_flops(tokens, width, hidden)}

@@ -55,7 +55,7 @@ class Repeating(Batcher):
     def distinct(self, what: str, keys: Array) -> tuple[Array, Array]:
         return (np.arange(len(keys)),) * 2 if what in self.repeats else super().distinct(what, keys)
 
-# %% ../../nbs/speed/03_ladder.ipynb #306f2144
+# %% ../../nbs/speed/03_ladder.ipynb #d13a3160
 PLAIN, UNCHANGED, SHARED, PRESET = (
     "plain, on padded nn.GRU",
     "+ identical stories once",
@@ -101,7 +101,7 @@ def time_training(
         steps[name] = stepper(exact, Repeating(split, vocabulary, device, repeats), words, rounds)
     if has_bf16(device):
         steps["+ bf16"] = stepper(rounded, Batcher(split, vocabulary, device), words, rounds)
-    ours, last = list(steps)[-1], Batcher(shared or split, vocabulary, device)
+    last = Batcher(shared or split, vocabulary, device)
     if shared:
         steps[SHARED] = stepper(rounded, last, words, rounds)
     own = training_batcher(preset, last.split, vocabulary, device)
@@ -113,5 +113,9 @@ def time_training(
         name: value * (exact.batch / preset.batch if name.startswith(PRESET) else 1)
         for name, value in race(steps, rounds, device).items()
     }
-    headline = {"ours_s": seconds[ours], "baseline_s": seconds[PLAIN], "ratio": seconds[PLAIN] / seconds[ours]}
+    headline = {
+        "ours_s": seconds[UNCHANGED],
+        "baseline_s": seconds[PLAIN],
+        "ratio": seconds[PLAIN] / seconds[UNCHANGED],
+    }
     return headline | {"seconds": seconds, "questions": exact.batch, "hidden": preset.hidden, "facts": preset.facts}

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ..study.exhibits import COLOURS, Plot, Table, theme
 
-# %% ../../nbs/speed/05_tables.ipynb #1b58b45e
+# %% ../../nbs/speed/05_tables.ipynb #f370acca
 def _name(measured: dict[str, Any], part: str) -> str:
     return f"speed_{part}" if measured["machine"]["device"] == "cpu" else f"speed_cuda_{part}"
 
@@ -57,7 +57,7 @@ def ladder_table(measured: dict[str, Any]) -> Table:
     note = (
         f"KnReader, hidden {timed['hidden']}, {timed['facts']} facts. Each + adds to the row above. Down to identical"
     )
-    note += " stories, scores and gradients are unchanged."
+    note += " stories, scores and gradients are unchanged, but that what is encoded once has one dropout mask."
     note += " The cpu preset adds its larger batch and a dropout mask for each word."
     if alone := measured.get("one_core_questions_per_s"):
         note += f" On one core, the cpu preset trains on {alone:,.0f} questions a second."

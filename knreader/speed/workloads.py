@@ -57,14 +57,14 @@ def synthetic(questions: int, asked: int = 2, length: int = 470, facts: int = 50
         made, Facts(names + objects, RELATIONS[:12], triples, np.zeros(len(triples), dtype=bool)), memory
     ).compact()
 
-# %% ../../nbs/speed/01_workloads.ipynb #eb3f0574
+# %% ../../nbs/speed/01_workloads.ipynb #18b1d062
 def race(contenders: Mapping[str, Callable[[int], object]], rounds: int, device: torch.device) -> dict[str, float]:
     "The median seconds of each function, which is called with the number of the round."
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in counted(range(rounds + 1), "Timing", rounds + 1, "rounds"):
-        for name, work in contenders.items():
+        for name in np.random.default_rng(number).permutation(list(contenders)).tolist():  # nobody always goes first
             started = time.perf_counter()
-            work(number)
+            contenders[name](number)
             if device.type == "cuda":
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - started)

@@ -84,7 +84,7 @@ def _score(trained: Trained, split: Split, device: torch.device, valid: bool) ->
     release_memory()
     return Scores(checksum(asked.to_arrays()), asked.books, asked.book, asked.position, right, marks), cases
 
-# %% ../../nbs/study/02_runs.ipynb #eaae11d9
+# %% ../../nbs/study/02_runs.ipynb #d45e3588
 def _train(name: str, config: Config, dataset: Dataset, home: Path, device: torch.device, deadline: float) -> Record:
     say(f"Training {name} on {dataset.kind} data.")
     where = machine(device) | {"precision": precision_of(config, device)}
@@ -101,7 +101,10 @@ def _train(name: str, config: Config, dataset: Dataset, home: Path, device: torc
 
 def finished(path: Path) -> Record | None:
     "The record at `path`, if there is one."
-    return read_record(path) if path.exists() else None
+    try:
+        return read_record(path) if path.exists() else None
+    except InputError as error:
+        raise InputError(f"{error}; or delete it, to train this run again") from None
 
 
 def run_prepared(
