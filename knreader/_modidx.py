@@ -479,6 +479,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'knreader.speed.tables._where': ('speed/tables.html#_where', 'knreader/speed/tables.py'),
                                        'knreader.speed.tables.encoder_table': ( 'speed/tables.html#encoder_table',
                                                                                 'knreader/speed/tables.py'),
+                                       'knreader.speed.tables.hardware': ('speed/tables.html#hardware', 'knreader/speed/tables.py'),
                                        'knreader.speed.tables.ladder_plot': ('speed/tables.html#ladder_plot', 'knreader/speed/tables.py'),
                                        'knreader.speed.tables.ladder_table': ('speed/tables.html#ladder_table', 'knreader/speed/tables.py'),
                                        'knreader.speed.tables.scaling_table': ( 'speed/tables.html#scaling_table',

@@ -77,7 +77,7 @@ class Learner:
             loss = nn.functional.nll_loss(self.model(batch), batch.answer)
         self.optimizer.zero_grad()
         loss.backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), self.config.clip, foreach=True)
+        nn.utils.clip_grad_norm_(self.model.parameters(), self.config.clip)
         self.optimizer.step()
         return loss.detach()
 

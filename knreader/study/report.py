@@ -15,7 +15,7 @@ from typing import Any
 
 from ..cloze.config import configure
 from ..data.files import InputError, read_text, write_text
-from ..speed.tables import speed_exhibits
+from ..speed.tables import HARDWARE, speed_exhibits
 from .accuracy import SPLIT_NAMES, accuracy_plot, accuracy_table, book_table, seed_table, systems_table
 from .analysis import case_plots, flip_plot, flip_table, observation_table
 from .corpus import corpus_table
@@ -51,7 +51,7 @@ def exhibits(root: Path, results: Results) -> Iterator[Table | Plot]:
     yield from (flip_plot(results), *case_plots(results))
     if measured := read_measured(root, "data"):
         yield corpus_table(measured)
-    for device in ("cpu", "cuda"):
+    for device in HARDWARE:
         if measured := read_measured(root, f"speed_{device}"):
             yield from speed_exhibits(measured)
 
