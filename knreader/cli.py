@@ -89,8 +89,8 @@ def data_status() -> Output:
     lines = [f"Data folder: {folder}"]
     for name, part in parts.items():
         paths = [Path(path).relative_to(folder) for path in part["files"]]
-        files = f"{len(paths)} books in {paths[0].parent}" if len(paths) > 1 else "".join(map(str, paths))
-        lines.append(f"{name:<9} {part['kind']:<9} {files}".rstrip())
+        files = f"{len(paths)} books in {paths[0].parent}" if len(paths) > 2 else ", ".join(map(str, paths))
+        lines.append(f"{name:<12} {part['kind']:<9} {files}".rstrip())
     if any(part["kind"] == "missing" for part in parts.values()):
         lines.append("Get what is missing with: knreader data download")
     return {"folder": str(folder), "parts": parts}, "\n".join(lines)
@@ -100,7 +100,7 @@ def data_status() -> Output:
 @click.argument("names", nargs=-1, type=_one_of(*ARCHIVES), metavar="[SET]...")
 @_prints
 def data_download(names: tuple[str, ...]) -> Output:
-    "Fetch the official files: cbt, conceptnet, glove, or by default all three."
+    "Fetch the official files: cbt, conceptnet, glove, mctest, wikiqa, snli, or by default all."
     files = {name: list(map(str, download(name, ARCHIVES[name]))) for name in names or ARCHIVES}
     return {"files": files}, "\n".join(path for paths in files.values() for path in paths)
 
@@ -180,7 +180,8 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
 # %% ../nbs/cli.ipynb #eabd3d88
 def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
     for setting in reversed(fields(Config)):
-        kind = _one_of(*choices) if (choices := setting.metadata["choices"]) else type(setting.default)
+        choices = () if setting.metadata["several"] else setting.metadata["choices"]
+        kind = _one_of(*choices) if choices else type(setting.default)
         flag = f"--{setting.name.replace('_', '-')}"
         command = click.option(flag, type=kind, help=f"{setting.metadata['about']}.")(command)
     return command

@@ -74,6 +74,8 @@ def _show_progress(arguments: list[str]) -> list[str]:
 # %% ../nbs/launch.ipynb #11037f89
 def _one_line(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     cause = getattr(error, "evalue", "")
+    if getattr(error, "ename", "") == "KeyboardInterrupt":
+        raise SystemExit(130)
     if getattr(error, "source", "").startswith("# Parameters\n"):
         cause = f"a parameter can't be read: {cause}"
     elif getattr(error, "ename", "") != "InputError":
@@ -82,18 +84,21 @@ def _one_line(kind: type[BaseException], error: BaseException, trace: TracebackT
     raise SystemExit(2)
 
 # %% ../nbs/launch.ipynb #b187ab30
-def _encrypt_kernel() -> None:
+def _quieten_kernel() -> None:
     import jupyter_client
     import zmq
     from jupyter_client.manager import AsyncKernelManager
 
-    class Encrypting(AsyncKernelManager):
+    class Quiet(AsyncKernelManager):
         def __init__(self, **settings: Any) -> None:
             super().__init__(**settings)
-            self.transport_encryption = "auto"
+            if zmq.has("curve"):
+                self.transport_encryption = "auto"
 
-    if zmq.has("curve"):
-        vars(jupyter_client)["AsyncKernelManager"] = Encrypting
+        def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
+            return super().format_kernel_cmd([*(extra_arguments or []), "--IPKernelApp.log_level=CRITICAL"])
+
+    vars(jupyter_client)["AsyncKernelManager"] = Quiet
 
 # %% ../nbs/launch.ipynb #67e3d64f
 def _settle(draft: Path, output: Path, prepare_only: bool) -> None:
@@ -105,9 +110,8 @@ def _settle(draft: Path, output: Path, prepare_only: bool) -> None:
         cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
         errors = {one["ename"] for cell in cells for one in cell["outputs"] if one["output_type"] == "error"}
         text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
-        if prepare_only or (
-            not errors and all(cell["metadata"]["papermill"]["status"] == "completed" for cell in cells)
-        ):
+        ran = all(cell["execution_count"] for cell in cells if cell["source"])  # Ctrl-C leaves them all "completed"
+        if prepare_only or (ran and not errors):
             write_text(output, text)
         elif not errors - {"KeyboardInterrupt"}:
             say("knreader: stopped. The same command carries on with any unfinished run.")
@@ -137,7 +141,7 @@ def _complete_call() -> None:
     sys.argv[1:1] = _show_progress(sys.argv)
     sys.excepthook = _one_line
     os.environ["KNREADER_NOTEBOOK"] = str(output)
-    _encrypt_kernel()
+    _quieten_kernel()
 
 
 _complete_call()

@@ -45,6 +45,21 @@ ARCHIVES = {
         "617afb2fe6cbd085c235baf7a465b96f4112bd7f7ccb2b2cbd649fed9cbcf2fb",
         ("glove.6B.100d.txt",),
     ),
+    "mctest": Archive(
+        "http://parl.ai/downloads/mctest/mctest.tar.gz",
+        "c8160bf790c97cec8e272677600170d5e181649492bde7e2c0ea5fb23ab25af7",
+        ("mc*.tsv", "mc*.ans", "LICENSE*"),
+    ),
+    "wikiqa": Archive(
+        "https://download.microsoft.com/download/E/5/f/E5FCFCEE-7005-4814-853D-DAA7C66507E0/WikiQACorpus.zip",
+        "467c13f9e104552c0a9c16f41836ca8d89f9c0cc4b6e4355e104d5c3109ffa45",
+        ("WikiQA-*.tsv", "LICENSE*"),
+    ),
+    "snli": Archive(
+        "https://nlp.stanford.edu/projects/snli/snli_1.0.zip",
+        "afb3d70a5af5d8de0d9d81e2637e0fb8c22d1235c2749d83125ca43dab0dbd3e",
+        ("snli_1.0_*.jsonl",),
+    ),
 }
 
 # %% ../../nbs/data/05_download.ipynb #d5fe88b7

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['KINDS', 'SPLITS', 'SAMPLE', 'Source', 'data_folder', 'find', 'resolve', 'book_files', 'question_source',
-           'fact_source', 'vector_source', 'overall', 'status']
+           'fact_source', 'vector_source', 'overall', 'choice_source', 'companions', 'status']
 
 # %% ../../nbs/data/04_sources.ipynb #17e7d3e5
 import os
@@ -48,13 +48,16 @@ def find(pattern: str) -> tuple[Path, ...]:
     return ()
 
 # %% ../../nbs/data/04_sources.ipynb #90c00511
-def resolve(data: str) -> str:
-    "`sample` if `auto` finds no real questions or books, else `data` itself."
+_SIGNS = {"cloze": ("cbt*.txt", "books/*/*.txt"), "mctest": ("mc[15][60]0.*.tsv",)}
+
+
+def resolve(data: str, study: str = "cloze") -> str:
+    "`sample` if `auto` finds none of a study's real questions or books, else `data` itself."
     if data not in ("auto", *KINDS):
         raise InputError(f"data must be one of auto, {', '.join(KINDS)}, not {data!r}")
     if data != "sample" and os.environ.get("KNREADER_DATA") and not data_folder().is_dir():
         raise InputError(f"KNREADER_DATA is {data_folder()}, which is not a folder")
-    return "sample" if data == "auto" and not (find("cbt*.txt") or find("books/*/*.txt")) else data
+    return "sample" if data == "auto" and not any(map(find, _SIGNS[study])) else data
 
 
 def _choose(what: str, download: str, data: str, official: tuple[Path, ...], stand_in: tuple[Path, ...]) -> Source:
@@ -107,15 +110,39 @@ def overall(kinds: set[str]) -> str:
     "A result is only as official as its least official part."
     return max(kinds, key=KINDS.index)
 
+# %% ../../nbs/data/04_sources.ipynb #f6a062a0
+def choice_source(name: str, split: str, data: str = "auto") -> Source:
+    "A split of `MCTest`, `WikiQA` or `SNLI`."
+    part = "dev" if split == "valid" else split
+    if resolve(data, "mctest") == "sample":
+        file = {"MCTest": f"sample.{part}.tsv", "WikiQA": "selection.tsv", "SNLI": "entailment.jsonl"}[name]
+        return Source("sample", (SAMPLE / "choice" / file,))
+    if name == "MCTest":
+        names = [f"mc{size}.{part}.tsv" for size in (160, 500)]
+        return Source("official", tuple(_choose(n, "mctest", "auto", find(n), ()).paths[0] for n in names))
+    file = f"WikiQA-{part}.tsv" if name == "WikiQA" else f"snli_1.0_{part}.jsonl"
+    stand_in = find("snli_1.0_train.subset.jsonl")[:1] if (name, split) == ("SNLI", "train") else ()
+    return _choose(file, name.lower(), data if stand_in else "auto", find(file), stand_in)
+
+
+def companions(paths: tuple[Path, ...], suffix: str) -> tuple[Path, ...]:
+    "The `.scores` or `.statements.tsv` files of some MCTest files, or nothing if one is missing."
+    found = tuple(one for path in paths for one in find(path.name.partition(".tsv")[0] + suffix)[:1])
+    return found if len(found) == len(paths) else ()
+
 # %% ../../nbs/data/04_sources.ipynb #efb64b1f
 def status() -> dict[str, dict[str, Any]]:
     "The kind and the files of each part of the real data."
     finders: dict[str, Callable[[], Source]] = {
         f"{task} {split}": partial(question_source, task, split) for task in ("CN", "NE") for split in SPLITS
     }
+    finders |= {"facts": fact_source, "vectors": vector_source}
+    finders |= {
+        f"{n} {split}": partial(choice_source, n, split) for n in ("MCTest", "WikiQA", "SNLI") for split in SPLITS
+    }
     resolve("auto")
     report: dict[str, dict[str, Any]] = {}
-    for part, finder in (finders | {"facts": fact_source, "vectors": vector_source}).items():
+    for part, finder in finders.items():
         try:
             source = finder()
         except InputError:

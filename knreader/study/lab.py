@@ -14,11 +14,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from ..cloze.config import configure, refuse_unknown
+from ..cloze.config import configure
 from ..cloze.training import pick_device
 from ..data.files import InputError, project_root, write_text
 from ..data.progress import say
 from ..data.sample import SAMPLE_NOTICE
+from ..data.settings import refuse_unknown
 from ..data.sources import resolve
 from .exhibits import Plot, Table
 from .experiments import Experiment, runs_of

@@ -14,8 +14,9 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ..cloze.config import Config, configure, refuse_unknown
+from ..cloze.config import Config, configure
 from ..data.files import InputError, read_text
+from ..data.settings import refuse_unknown
 from .experiments import EXPERIMENTS, runs_of
 
 PLANS = Path(str(files("knreader"))) / "plans"
