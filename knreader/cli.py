@@ -24,6 +24,7 @@ from .data.download import ARCHIVES, download
 from .data.files import InputError, project_root, read_text
 from .data.progress import say
 from .knowledge.facts import SOURCES, select
+from .mctest.config import MODELS, ChoiceConfig
 
 # %% ../nbs/cli.ipynb #2d0d3734
 Output = tuple[dict[str, Any], str]
@@ -124,10 +125,10 @@ def data_prepare(preset: str, kind: str) -> Output:
     return found, "\n".join(lines)
 
 
-def _say_if_sample(kind: str) -> None:
+def _say_if_sample(kind: str, study: str = "cloze") -> None:
     from knreader.data.sample import SAMPLE_NOTICE
 
-    if sources.resolve(kind) == "sample":
+    if sources.resolve(kind, study) == "sample":
         say(SAMPLE_NOTICE)
 
 # %% ../nbs/cli.ipynb #93bb4cb9
@@ -179,11 +180,15 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
 
 # %% ../nbs/cli.ipynb #eabd3d88
 def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
-    for setting in reversed(fields(Config)):
-        choices = () if setting.metadata["several"] else setting.metadata["choices"]
+    cloze, choice = ({setting.name: setting for setting in fields(config)} for config in (Config, ChoiceConfig))
+    for name in reversed(cloze | choice):
+        setting, *others = (own[name] for own in (cloze, choice) if name in own)
+        allowed = dict.fromkeys(word for one in (setting, *others) for word in one.metadata["choices"])
+        choices = () if setting.metadata["several"] else allowed
         kind = _one_of(*choices) if choices else type(setting.default)
+        only = "" if others else " (cloze)" if name in cloze else " (MCTest)"
         flag = f"--{setting.name.replace('_', '-')}"
-        command = click.option(flag, type=kind, help=f"{setting.metadata['about']}.")(command)
+        command = click.option(flag, type=kind, help=f"{setting.metadata['about']}{only}.")(command)
     return command
 
 
@@ -194,32 +199,48 @@ def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
 @_prints
 def train(device: str, test: bool, **flags: Any) -> Output:
     "Train one reader under runs/. An unfinished run resumes, and a finished one is not repeated."
-    from knreader.study.records import record_to_json
+    from knreader.study.records import configure_any, record_to_json, study_of
     from knreader.study.workspace import Workspace, preset_for
 
     given = {name: value for name, value in flags.items() if value is not None}
-    config = configure(**given | {"preset": preset_for(given.get("preset", "auto"), given.get("data", "auto"))})
-    _say_if_sample(config.data)
+    study = study_of(given.get("model"))
+    config = configure_any(
+        **given | {"preset": preset_for(given.get("preset", "auto"), given.get("data", "auto"), study)}
+    )
+    _say_if_sample(config.data, study)
     record = Workspace(project_root(), test=test, device=device).run(config)
     lines = [f"{record.name}: preset {config.preset}, {record.data['kind']} data"]
-    lines += [f"{split} accuracy: {scores.accuracy:.2%}" for split, scores in record.scores.items()]
+    measure = "MAP" if config.model == "teacher" else "accuracy"
+    lines += [f"{split} {measure}: {scores.accuracy:.2%}" for split, scores in record.scores.items()]
     folder = project_root() / "runs" / record.name
-    if not (folder / "model.safetensors").exists():
+    if "curve" in record.training and not (folder / "model.safetensors").exists():
         say(f"This run's checkpoint is gone. Delete {folder} to train it again.")
     return record_to_json(record), "\n".join([*lines, f"Its folder is {folder}"])
 
 # %% ../nbs/cli.ipynb #19f6606c
 @knreader.command()
 @click.argument("file", type=FILE)
-@click.option("--model", required=True, help="frequency, a checkpoint, or the folder of a run.")
+@click.option(
+    "--model",
+    required=True,
+    help="A checkpoint, the folder of a run, frequency, as-rte, sliding-window or window-distance.",
+)
 @click.option("--kb", type=FILE, help="A table of facts to use in place of ConceptNet.")
 @_device
 @_prints
 def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
-    "Answer the questions of a file in CBT's format."
-    from knreader.cloze import evaluation
+    "Answer the questions of a file in CBT's format, or of an MCTest .tsv with its .ans beside it."
+    if {".tsv", ".csv"} & {suffix.lower() for suffix in file.suffixes[-2:]} or model.lower() in MODELS:
+        from knreader.cloze.training import pick_device
+        from knreader.mctest import evaluation as multiple_choice
 
-    found = evaluation.evaluate(file, model, kb, device)
+        if kb:
+            raise InputError(f"{kb}: the multiple-choice readers can't use facts")
+        found = multiple_choice.evaluate(file, model, pick_device(device))
+    else:
+        from knreader.cloze import evaluation
+
+        found = evaluation.evaluate(file, model, kb, device)
     return found, f"Accuracy {found['accuracy']:.2%} on {found['questions']:,} questions."
 
 # %% ../nbs/cli.ipynb #a28ab7c3
@@ -231,13 +252,14 @@ def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
 @_device
 @_prints
 def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, device: str) -> Output:
-    "Do the missing runs of a plan. PLAN is cpu, paper, or a TOML file."
+    "Do the missing runs of a plan. PLAN is cpu, paper, mctest, or a TOML file."
     from knreader.study import sweeps
     from knreader.study.plans import read_plan
+    from knreader.study.records import study_of
     from knreader.study.workspace import Workspace
 
     wanted = read_plan(plan)
-    _say_if_sample(wanted.runs[0].data)
+    _say_if_sample(wanted.runs[0].data, study_of(wanted.runs[0].model))
     found = sweeps.sweep(wanted, Workspace(project_root(), publish, wanted.test, device), scheduler, workers)
     return found, f"{found['finished']} finished, {found['skipped']} skipped, {len(found['failed'])} failed."
 

@@ -14,7 +14,7 @@ from ..data.settings import checked, setting
 from ..data.sources import KINDS
 
 # %% ../../nbs/mctest/01_config.ipynb #c3f3b2f5
-EXTRAS = ("matches", "pronouns", "neighbours", "windows", "negation")
+EXTRAS = ("matches", "trust", "pronouns", "neighbours", "windows", "negation")
 BASELINES = ("sliding-window", "window-distance", "window-rte")
 MODELS = dict.fromkeys(("as-rte", *BASELINES), "MCTest") | {"teacher": "WikiQA", "entailment": "SNLI"}
 
@@ -29,7 +29,7 @@ class ChoiceConfig:
     data: str = setting("auto", "The kind of data", "auto", *KINDS)
     seed: int = setting(1, "Decides the first weights, the order of questions and dropout", within=(0, 2**31 - 1))
 
-    eta: float = setting(1.0, "The weight of the teacher in the loss", within=(0, 1000))
+    eta: float = setting(0.1, "The weight of the teacher in the loss", within=(0, 1000))
     beta: str = setting("computed", "Compute it for each pair, or fix it at one and leave out RTE", "computed", "one")
     imitation: str = setting("slides", "The direction of the teacher's cross-entropy", "slides", "usual")
     teacher: str = setting("frozen", "Keep the teacher as it is, or fit it to MCTest too", "frozen", "refitted")
@@ -44,7 +44,7 @@ class ChoiceConfig:
     batch: int = setting(8, "Stories, WikiQA questions or SNLI pairs in a step", within=(1, 4096))
     rate: float = setting(0.01, "Adam's learning rate, which falls to zero", within=(0, 1))
     decay: float = setting(0.0001, "The weight of the L2 penalty", within=(0, 1))
-    epochs: int = setting(8, "Passes over the training data, of at most 60,000 examples each", within=(1, 1000))
+    epochs: int = setting(5, "Passes over the training data, of at most 60,000 examples each", within=(1, 1000))
 
     def has(self, extra: str) -> bool:
         "Whether one of the extras is on."

@@ -41,6 +41,7 @@ class Reading(NamedTuple):
     answers: Tensor  # (questions, options), log-probabilities
     selection: Tensor  # (questions, sentences), log-probabilities
     linguistic: Tensor  # (questions, sentences, options)
+    beta: Tensor
 
 
 class Joint(nn.Module):
@@ -51,7 +52,7 @@ class Joint(nn.Module):
         self.config, self.selector = config, Ranker(config, words)
         used = [extra == "none" or config.has(extra) for extra, names in FEATURES.items() for _ in names]
         self.columns = [n for n, on in enumerate(used) if on]
-        self.linguistic = nn.Sequential(nn.Linear(len(self.columns), 16), nn.Tanh(), nn.Linear(16, 1))
+        self.linguistic = nn.Sequential(nn.Linear(len(self.columns) + 1, 16), nn.Tanh(), nn.Linear(16, 2))
         self.sharpness, self.cue, self.turn = (nn.Parameter(torch.tensor(value)) for value in (0.0, 1.0, -0.5))
         self.windows = nn.Parameter(torch.zeros(len(WINDOWS)))
 
@@ -62,14 +63,16 @@ class Joint(nn.Module):
         weights = selection.exp()
         if config.evidence == "best" and not self.training:
             weights = nn.functional.one_hot(selection.argmax(1), selection.shape[1]).float()
-        linguistic = torch.sigmoid(self.linguistic(2 * batch["features"][..., self.columns]).squeeze(-1) - 2)
-        beta = torch.ones_like(linguistic) if config.beta == "one" else batch["beta"]
+        told = batch["rte"][..., None] * (config.has("trust") and config.beta != "one")
+        outputs = self.linguistic(2 * torch.cat([batch["features"][..., self.columns], told], -1))
+        linguistic, trust = torch.sigmoid(outputs[..., 0] - 2), torch.sigmoid(outputs[..., 1] + 4)
+        beta = torch.ones_like(trust) if config.beta == "one" else trust if config.has("trust") else batch["beta"]
         scores = self.sharpness.exp() * (support(weights, beta, linguistic, batch["rte"]) + 1e-8).log()
         if config.has("windows"):
             scores = scores + batch["windows"] @ self.windows
         if config.has("negation"):
             scores = scores * torch.where(batch["negated"], self.turn, 1)[:, None]
-        return Reading(scores.log_softmax(1), selection, linguistic)
+        return Reading(scores.log_softmax(1), selection, linguistic, beta)
 
 # %% ../../nbs/mctest/12_joint.ipynb #19ff3d95
 class Desk:
@@ -108,7 +111,7 @@ class Desk:
         for part in np.array_split(np.array(chosen), -(-len(chosen) // size)):
             reading = self.reader(self.pool.logits(part), batch := self.batch(part))
             tables = {"selection": reading.selection.exp(), "linguistic": reading.linguistic}
-            tables |= {name: batch[name] for name in ("beta", "rte")}
+            tables |= {"beta": reading.beta, "rte": batch["rte"]}
             for row, n in enumerate(part):
                 evidence = {name: table[row, : self.pool.counts[n]].cpu().numpy() for name, table in tables.items()}
                 found.append(evidence | {"answers": reading.answers[row].exp().cpu().numpy()})

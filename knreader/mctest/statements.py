@@ -51,6 +51,8 @@ def _asking(words: Sequence[str]) -> tuple[str, int]:
         return ("yes/no" if lower[0] in _HELPERS else "other"), 0
     clause = lower[places[0]] == "when" and not _HELPERS & set(lower[places[0] + 1 : places[0] + 2])
     place = places[1] if clause and len(places) > 1 else places[0]  # When Tom fell, who came?
+    if lower[place : place + 2] == ["how", "come"]:
+        return "why", place
     many = lower[place] == "how" and lower[place + 1 : place + 2] in (["many"], ["much"])
     return ("how many" if many else _WH[lower[place]]), place
 
@@ -66,27 +68,19 @@ def is_negated(words: Sequence[str]) -> bool:
     main = re.split(r" (?:when|because|after|before|if|so|but|since) ", " ".join(words[place:]).lower())[0].split()
     return kind in ("who", "what", "which", "where", "other") and bool({*_NOT, "never", "except"} & set(main))
 
-# %% ../../nbs/mctest/05_statements.ipynb #8374f10b
+# %% ../../nbs/mctest/05_statements.ipynb #5b744140
 def _phrase_end(question: Parse, kind: str, place: int) -> int:
     lower, end = [word.lower() for word in question.words], place + 1
-    if kind in ("where", "when", "why") or (
-        kind == "who" and lower[place] != "whose" and lower[end : end + 1] != ["all"]
-    ):
-        return end
-    if kind == "how" and lower[end : end + 1] == ["come"]:
+    if lower[place : end + 1] in (["how", "come"], ["who", "all"]):
         return end + 1
-    helper = next(
-        (n for n in range(end, len(lower)) if lower[n] in _HELPERS - {"'s"} or (n == end and lower[n] == "'s")), None
-    )
-    verb = next((n for n in range(end, len(lower)) if question.tags[n] in ("VBD", "VBZ", "VBP")), None)
-    if helper is not None and (
-        verb is None
-        or (helper <= verb + 1 and verb > end)
-        or helper <= verb
-        or (lower[helper] in _DO and helper <= end + 2)
-    ):
-        return helper
-    return verb if verb is not None else question.span(max(place, min(question.heads[place], end)))[-1] + 1
+    if kind in ("where", "when", "why") or lower[place] in ("who", "whom"):
+        return end
+    later = range(end, len(lower))
+    helpers = [n for n in later if lower[n] in _HELPERS and (lower[n] != "'s" or n == end)]
+    verbs = [n for n in later if question.tags[n] in ("VBD", "VBZ", "VBP")]
+    if helpers and verbs and end < verbs[0] == helpers[0] - 1:  # What ice drinks did…: a noun taken for a verb
+        return helpers[0]
+    return min(helpers + verbs, default=question.span(max(place, min(question.heads[place], end)))[-1] + 1)
 
 # %% ../../nbs/mctest/05_statements.ipynb #18298e55
 def _main_verb(question: Parse, helper: int, start: int) -> int | None:
@@ -133,11 +127,7 @@ def _hole(question: Parse, verb: int) -> int:
             break
         if tags[n] in ("IN", "TO") and (n + 1 == size or (tags[n + 1] in ("IN", "WRB") and question.words[n] != "out")):
             return n + 1
-    while chain := [n for n in question.children(verb) if n > verb and question.relations[n] in ("xcomp", "ccomp")]:
-        verb = chain[0]
-    taken = [n for n in question.children(verb) if n > verb and question.relations[n] in ("prt", "dobj", "dative")]
-    ends = [n if question.relations[n] == "prt" or tags[n] in ("NNP", "PRP") else question.span(n)[-1] for n in taken]
-    return max([verb, *ends]) + 1
+    return size
 
 
 @dataclass(frozen=True)
@@ -149,35 +139,38 @@ class Frame:
     after: list[str]
     noun: list[str]  # what is counted
 
-# %% ../../nbs/mctest/05_statements.ipynb #20dc9756
+# %% ../../nbs/mctest/05_statements.ipynb #af4dbe58
+def _is_time(phrase: Sequence[str]) -> bool:
+    return phrase[1:2] in (["day"], ["time"])
+
+
+def _is_subject(question: Parse, kind: str, helper: int, start: int) -> bool:
+    "Whether the thing that is asked for is the subject, so that nothing was inverted."
+    word, tag = question.words[start].lower(), question.tags[start]
+    if tag.startswith(("VB", "RB", "IN", "TO")) and word != "there":  # Who was running?
+        return True
+    if _main_verb(question, helper, start) is not None:
+        return False
+    if kind in ("who", "which") and question.tags[-1] != "IN":  # Who was the smallest hen?
+        return True
+    owns = question.words[helper].lower() not in _BE  # Who had a kite?
+    return word != "there" and (owns or kind == "how many" or tag.startswith("JJ"))
+
+
 def _rearranged(question: Parse, kind: str, first: int, end: int) -> tuple[list[int | None], dict[int, str]]:
     lower, size = [word.lower() for word in question.words], len(question.words)
-    lead, rest = list(range(first)), list(range(end, size))
-    fronted = (
-        [lead.pop()]
-        if lead and question.tags[lead[-1]] in ("IN", "TO") and lower[: first - 1][-1:] in ([], [","])
-        else []
-    )
+    lead, rest, fronted = list(range(first)), list(range(end, size)), list[int]()
+    if lead and question.tags[lead[-1]] in ("IN", "TO") and lower[: first - 1][-1:] in ([], [","]):  # In what…
+        fronted.append(lead.pop())
     start = end + 1 + (lower[end + 1 : end + 2] in (["n't"], ["not"]))
-    if start >= size or lower[end] not in _HELPERS:  # Who ran?  Tom saw whom?
-        return [*lead, *fronted, None, *rest], {}
-    thing = kind in ("who", "what", "which", "how many") and not fronted
-    if (
-        thing and question.tags[start].startswith(("VB", "RB", "IN", "TO")) and lower[start] != "there"
-    ):  # Who was running?
+    if start >= size or lower[end] not in _HELPERS:  # Who ran?  Tom saw whom?  How come it rained?
+        return [*lead, *fronted, *([*rest, None] if kind == "why" else [None, *rest])], {}
+    thing = kind in ("who", "what", "which", "how many") and not fronted and not _is_time(lower[first:end])
+    if thing and _is_subject(question, kind, end, start):
         return [*lead, None, *rest], {}
     helper, changed = list(range(end, start)), {}
     if (verb := _main_verb(question, end, start)) is None:
-        if (
-            thing
-            and (lower[end] not in _BE or kind == "how many" or question.tags[start].startswith("JJ"))
-            and lower[start] != "there"
-        ):
-            return [*lead, None, *rest], {}  # Who had a kite?
-        split = _subject_end(question, end, start)
-        if thing and kind in ("who", "which") and question.tags[-1] != "IN":  # Who was the smallest hen?
-            return [*lead, None, *rest], {}
-        hole = size if not thing or question.tags[-1] in ("IN", "VBN") else split
+        split, hole = _subject_end(question, end, start), size
     else:
         split, hole = verb, _hole(question, verb) if thing else size
         while split - 1 > start and lower[split - 1] in _NOT:
@@ -186,7 +179,7 @@ def _rearranged(question: Parse, kind: str, first: int, end: int) -> tuple[list[
             helper, changed = [], {verb: _inflected(lower[verb], _DO[lower[end]])}
     return [*lead, *range(start, split), *helper, *range(split, hole), *fronted, None, *range(hole, size)], changed
 
-
+# %% ../../nbs/mctest/05_statements.ipynb #9bb3efe7
 def _joined(parts: list[list[str]]) -> list[str]:
     return [word for part in parts for word in part]
 
@@ -194,15 +187,15 @@ def _joined(parts: list[list[str]]) -> list[str]:
 def _frame(question: Parse, meant: list[list[str]]) -> Frame:
     kind, place = _asking(question.words)
     if kind == "other":
-        blanks = [n for n, word in enumerate(question.words) if word == "something"]
-        cut = blanks[0] if blanks else len(meant)
+        cut = next((n for n, word in enumerate(question.words) if word == "something"), len(meant))
         return Frame(kind, _joined(meant[:cut]), _joined(meant[cut + 1 :]), [])
     end = 0 if kind == "yes/no" else _phrase_end(question, kind, place)
     meant = [[meant[0][0].lower()], *meant[1:]] if kind == "yes/no" else meant
     order, changed = _rearranged(question, kind, place, end)
-    words = [[] if n is None else [changed[n]] if n in changed else meant[n] for n in order]
+    words, cut = [[] if n is None else [changed[n]] if n in changed else meant[n] for n in order], order.index(None)
     noun = _joined(meant[place + 2 : end]) if kind == "how many" else []
-    return Frame(kind, _joined(words[: order.index(None)]), _joined(words[order.index(None) :]), noun)
+    timed = _is_time(question.words[place:end]) and question.words[end : end + 1] in (["did"], ["does"], ["do"])
+    return Frame("when" if timed else kind, _joined(words[:cut]), _joined(words[cut:]), noun)
 
 # %% ../../nbs/mctest/05_statements.ipynb #22451f47
 _PLACES = set("in on at to under behind by near into inside outside over from next up down around through".split())

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..cloze.config import INTERACTIONS, Config, configure
+from ..cloze.config import INTERACTIONS, configure
 from ..knowledge.facts import SOURCES
+from .records import AnyConfig, configure_any
 
 PAPER = "Mihaylov and Frank (2018)"
 
@@ -27,10 +28,11 @@ class Row:
     published: tuple[float, float] | None = None  # validation and test
     view: str = "full"  # which of the run's scores
     against: "Row | None" = None  # what its gain is measured from
+    seeds: int = 0  # how many the study runs, if not by the rule below
 
-    def config(self, preset: str, **more: Any) -> Config:
+    def config(self, preset: str, **more: Any) -> AnyConfig:
         "The settings of one of its runs."
-        return configure(preset, task=self.task, **self.settings, **more)
+        return configure_any(preset, task=self.task, **self.settings, **more)
 
 
 @dataclass(frozen=True)
@@ -140,10 +142,10 @@ EXPERIMENTS = {experiment.name: experiment for experiment in _experiments()}
 def study_seeds(row: Row) -> int:
     "How many seeds the study runs of a row."
     main = [other.config("cpu") for rows in (BASELINE, HEADLINE, REWIRED) for other in rows.values()]
-    return 5 if row.config("cpu") in main else 3
+    return row.seeds or (5 if row.config("cpu") in main else 3)
 
 
-def runs_of(rows: Iterable[Row], preset: str, seeds: int | None = None, **settings: Any) -> list[Config]:
+def runs_of(rows: Iterable[Row], preset: str, seeds: int | None = None, **settings: Any) -> list[AnyConfig]:
     "The distinct runs that some rows need, with this many seeds or else the study's."
     runs = (row.config(preset, seed=n + 1, **settings) for row in rows for n in range(seeds or study_seeds(row)))
     return sorted(dict.fromkeys(runs), key=lambda config: config.seed)

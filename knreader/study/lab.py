@@ -25,7 +25,7 @@ from .exhibits import Plot, Table
 from .experiments import Experiment, runs_of
 from .report import report
 from .results import Results
-from .workspace import Workspace, preset_for
+from .workspace import Workspace, possible, preset_for
 
 Exhibit = TypeVar("Exhibit", Table, Plot)
 
@@ -54,7 +54,7 @@ def switch(name: str, value: object) -> bool:
 class Lab:
     "The settings and the folders of one experiment notebook."
 
-    def __init__(self, **parameters: Any) -> None:
+    def __init__(self, study: str = "cloze", /, **parameters: Any) -> None:
         refuse_unknown(injected_names(_history()), parameters, "parameter")
         given = {"preset": "auto", "data": "auto", "device": "auto", "seeds": 1, "test": True, "publish": False}
         given |= parameters
@@ -62,9 +62,9 @@ class Lab:
         if self.testing:
             self._scratch = TemporaryDirectory()
             given, root = given | {"preset": "smoke", "data": "sample", "seeds": 1}, Path(self._scratch.name)
-        self.data = resolve(configure("paper", data=given["data"]).data)
+        self.data = resolve(configure("paper", data=given["data"]).data, study)
         self.seeds = None if str(given["seeds"]).lower() == "study" else self.count("seeds", given["seeds"])
-        self.preset = preset_for(str(given["preset"]), self.data)
+        self.preset = preset_for(str(given["preset"]), self.data, study)
         publish, test = (switch(name, given[name]) for name in ("publish", "test"))
         self.workspace = Workspace(root, publish, test, pick_device(str(given["device"]).lower()).type)
         self.workspace.check(self.data)
@@ -78,7 +78,7 @@ class Lab:
 
     def run(self, experiment: Experiment) -> Results:
         "The experiment's results. Only missing runs are trained."
-        runs = runs_of(experiment.rows, self.preset, self.seeds, data=self.data)
+        runs = possible(runs_of(experiment.rows, self.preset, self.seeds, data=self.data))
         left = sum(self.workspace.find(config) is None for config in runs)
         if self.data == "sample":
             say(SAMPLE_NOTICE)

@@ -14,10 +14,11 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ..cloze.config import Config, configure
 from ..data.files import InputError, read_text
 from ..data.settings import refuse_unknown
 from .experiments import EXPERIMENTS, runs_of
+from .mctest_experiments import MCTEST_EXPERIMENTS
+from .records import AnyConfig, configure_any
 
 PLANS = Path(str(files("knreader"))) / "plans"
 
@@ -30,17 +31,17 @@ _TYPES = {"preset": str, "data": str, "experiments": list, "seeds": int, "runs":
 class Plan:
     "Runs, in the order in which to do them."
 
-    runs: list[Config]
+    runs: list[AnyConfig]
     test: bool
 
 
-def _grid(settings: object, shared: dict[str, Any]) -> list[Config]:
+def _grid(settings: object, shared: dict[str, Any]) -> list[AnyConfig]:
     if not isinstance(settings, dict):
         raise InputError("write each group of runs as a [[runs]] table")
     values = {name: value if isinstance(value, list) else [value] for name, value in (shared | settings).items()}
     if prod(map(len, values.values())) > MAX_RUNS:
         raise InputError(f"a grid is larger than the limit of {MAX_RUNS:,} runs")
-    return [configure(**dict(zip(values, chosen, strict=True))) for chosen in product(*values.values())]
+    return [configure_any(**dict(zip(values, chosen, strict=True))) for chosen in product(*values.values())]
 
 
 def _plan(given: dict[str, Any]) -> Plan:
@@ -50,8 +51,9 @@ def _plan(given: dict[str, Any]) -> Plan:
             wanted = {str: "a name", list: "a list", int: "a whole number from 1 to 100", bool: "true or false"}
             raise InputError(f"{key} must be {wanted[_TYPES[key]]}, not {value!r}")
     shared = {"preset": given.get("preset", "auto"), "data": given.get("data", "auto")}
-    refuse_unknown(names := list(map(str, given.get("experiments", []))), EXPERIMENTS, "experiment")
-    runs = runs_of([row for name in names for row in EXPERIMENTS[name].rows], seeds=given.get("seeds"), **shared)
+    known = EXPERIMENTS | MCTEST_EXPERIMENTS
+    refuse_unknown(names := list(map(str, given.get("experiments", []))), known, "experiment")
+    runs = runs_of([row for name in names for row in known[name].rows], seeds=given.get("seeds"), **shared)
     runs += [config for settings in given.get("runs", []) for config in _grid(settings, shared)]
     if not runs:
         raise InputError("the plan has no runs; give it experiments or [[runs]]")
@@ -60,7 +62,7 @@ def _plan(given: dict[str, Any]) -> Plan:
 
 def read_plan(plan: str) -> Plan:
     "A shipped plan by its name, or any other by its path."
-    path = PLANS / f"{plan}.toml" if plan in ("cpu", "paper") else Path(plan)
+    path = PLANS / f"{plan}.toml" if plan in ("cpu", "paper", "mctest") else Path(plan)
     text = read_text(path)
     try:
         return _plan(tomllib.loads(text))

@@ -13,16 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..cloze.config import Config
 from ..data.cache import Array
 from ..data.files import InputError
 from ..data.sources import KINDS
 from .experiments import Row
-from .records import Record, Scores, read_record
+from .records import AnyConfig, Record, Scores, read_record, study_of
 from .statistics import Estimate, estimate
 
 # %% ../../nbs/study/06_results.ipynb #76374dd6
-def _key(config: Config) -> Config:
+def _key(config: AnyConfig) -> AnyConfig:
     return replace(config, seed=0, data="auto")
 
 
@@ -38,7 +37,7 @@ class Results:
     def __init__(self, records: Iterable[Record], preset: str) -> None:
         self.preset = preset
         self.records = [record for record in records if record.config.preset == preset]
-        self._runs: dict[Config, dict[int, Record]] = defaultdict(dict)
+        self._runs: dict[AnyConfig, dict[int, Record]] = defaultdict(dict)
         for record in sorted(self.records, key=lambda record: record.config.seed):
             if (other := self._runs[_key(record.config)].setdefault(record.config.seed, record)) is not record:
                 raise InputError(f"{record.name} and {other.name} are one run on different data; keep one of them")
@@ -83,13 +82,19 @@ def source_note(results: Results, rows: Iterable[Row]) -> str:
     kinds = (f"{kind.capitalize()} data: {', '.join(sorted(parts[kind]))}." for kind in KINDS if kind in parts)
     return f"Preset {results.preset}. {' '.join(kinds)}"
 
-# %% ../../nbs/study/06_results.ipynb #17ad040e
-def load_results(folder: Path, preset: str) -> Results:
-    "The records of a preset in a folder such as `results/`."
+# %% ../../nbs/study/06_results.ipynb #a255796d
+def load_results(folder: Path, preset: str, study: str = "cloze") -> Results:
+    "The records of one study and preset, in a folder such as `results/`."
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder; run this in a checkout of knreader")
-    records = [
-        record for path in sorted(folder.glob("*.json")) if (record := read_record(path)).config.preset == preset
-    ]
-    kind = min((record.data["kinds"]["train"] for record in records), key=KINDS.index, default=None)
-    return Results([record for record in records if record.data["kinds"]["train"] == kind], preset)
+    every = map(read_record, sorted(folder.glob("*.json")))
+    records = [one for one in every if (one.config.preset, study_of(one.config.model)) == (preset, study)]
+
+    def rank(record: Record) -> int:
+        return KINDS.index(record.data["kinds"]["train"] if study == "cloze" else record.data["kind"])
+
+    def group(record: Record) -> str:
+        return study if study == "cloze" else record.config.model  # MCTest's baselines use no stand-in
+
+    best = {group(record): rank(record) for record in sorted(records, key=rank, reverse=True)}
+    return Results([record for record in records if rank(record) == best[group(record)]], preset)

@@ -18,9 +18,11 @@ from ..data.cache import Array
 BLOCKS = 50
 
 
-def question_variance(values: Array, book: Array, position: Array) -> tuple[float, int]:
+def question_variance(values: Array, book: Array, position: Array, stories: bool = False) -> tuple[float, int]:
     "The block bootstrap's variance of the mean of one value a question, and its degrees of freedom."
-    blocks = np.array_split(values[np.lexsort((position, book))], min(BLOCKS, len(values)))
+    order = np.lexsort((position, book))
+    cuts = 1 + np.flatnonzero(np.diff(position[order]) | np.diff(book[order])) if stories else min(BLOCKS, len(values))
+    blocks = np.array_split(values[order], cuts)
     if len(blocks) < 2:
         return math.inf, 1
     sums, sizes = np.array([(block.sum(), len(block)) for block in blocks]).T
@@ -47,10 +49,10 @@ class Estimate:
         return float(stats.t.ppf(1 - 0.025 / comparisons, self.freedom) * self.error)
 
 
-def estimate(values: Array, book: Array, position: Array) -> Estimate:
+def estimate(values: Array, book: Array, position: Array, stories: bool = False) -> Estimate:
     "The estimate from a (seeds, questions) array of correctness, or of differences in it."
     values = 100 * values.astype(float)
-    each, parts = values.mean(1), [question_variance(values.mean(0), book, position)]
+    each, parts = values.mean(1), [question_variance(values.mean(0), book, position, stories)]
     if len(each) > 1:
         parts.append((each.var(ddof=1) / len(each), len(each) - 1))
     total = sum(variance for variance, _ in parts)

@@ -19,19 +19,18 @@ import dask
 import torch
 from distributed import Client, KilledWorker, LocalCluster, as_completed
 
-from ..cloze.config import Config
 from ..cloze.training import pick_device
 from ..data.files import InputError
 from ..data.progress import say
 from .plans import Plan
-from .records import Record
-from .workspace import Workspace
+from .records import AnyConfig, Record
+from .workspace import Workspace, possible
 
 # %% ../../nbs/study/15_sweeps.ipynb #31417757
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def _work(workspace: Workspace, config: Config) -> Record:
+def _work(workspace: Workspace, config: AnyConfig) -> Record:
     with _ONE_AT_A_TIME:
         return workspace.train(config)
 
@@ -57,7 +56,7 @@ def _default_workers(device: str) -> int:
     return 1 if pick_device(device).type == "cuda" else cores
 
 # %% ../../nbs/study/15_sweeps.ipynb #eb1c6b19
-def _outcomes(client: Client, workspace: Workspace, runs: dict[str, Config]) -> Iterator[tuple[str, Any]]:
+def _outcomes(client: Client, workspace: Workspace, runs: dict[str, AnyConfig]) -> Iterator[tuple[str, Any]]:
     waiting, running, names = list(runs), as_completed(), dict[Any, str]()
     while waiting or names:
         while waiting and len(names) < max(1, len(client.nthreads())):
@@ -73,7 +72,7 @@ def _outcomes(client: Client, workspace: Workspace, runs: dict[str, Config]) -> 
 
 def sweep(plan: Plan, workspace: Workspace, scheduler: str | None = None, workers: int | None = None) -> dict[str, Any]:
     "Do the runs that are missing. Returns how many were skipped and finished, and why any failed."
-    runs = {workspace.name(config): config for config in plan.runs if not workspace.find(config)}
+    runs = {workspace.name(config): config for config in possible(plan.runs) if not workspace.find(config)}
     failed: dict[str, str] = {}
     say(f"{len(plan.runs)} runs, of which {len(runs)} to do.")
     if runs:
