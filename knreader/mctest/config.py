@@ -44,7 +44,7 @@ class ChoiceConfig:
     batch: int = setting(8, "Stories, WikiQA questions or SNLI pairs in a step", within=(1, 4096))
     rate: float = setting(0.01, "Adam's learning rate, which falls to zero", within=(0, 1))
     decay: float = setting(0.0001, "The weight of the L2 penalty", within=(0, 1))
-    epochs: int = setting(5, "Passes over the training data, of at most 60,000 examples each", within=(1, 1000))
+    epochs: int = setting(8, "Passes over the training data, of at most 60,000 examples each", within=(1, 1000))
 
     def has(self, extra: str) -> bool:
         "Whether one of the extras is on."
