@@ -6,7 +6,7 @@ READY := .venv/installed
 
 # `make study PUBLISH=true` adds to results/ and figures/ in place of runs/.
 PUBLISH ?= false
-EXPERIMENTS := comparison controls sources key_value interactions precision flips cases
+EXPERIMENTS := comparison controls sources key_value interactions precision flips cases external mctest eta mctest_cases
 
 .PHONY: setup run test lint exported lab study pack export
 
@@ -25,7 +25,9 @@ run: $(READY)
 # One thread each: the tests' tensors are tiny, and the notebooks run side by side.
 test: export OMP_NUM_THREADS = 1
 test: lint exported
-	$(BIN)/nbdev_test
+	if $(BIN)/python -c "import importlib.util as u; exit(not u.find_spec('en_core_web_sm'))"; then $(BIN)/nbdev_test; \
+	else echo "Skipping the notebooks that parse: they need python -m spacy download en_core_web_sm"; \
+	$(BIN)/nbdev_test --skip_folder_re '^([_.]|mctest$$)' --skip_file_re '^([_.]|exp_eta|exp_external|.*_mctest[_.])'; fi
 	$(BIN)/pytest
 
 lint: $(READY)

@@ -20,7 +20,7 @@ setup(
     license="Apache-2.0",
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["knreader", "knreader.*"]),
-    package_data={"knreader": ["py.typed", "sample/*", "sample/*/*", "plans/*"]},
+    package_data={"knreader": ["py.typed", "sample/*", "sample/*/*", "plans/*", "weights/*"]},
     install_requires=settings["requirements"].split(),
     extras_require={"dev": settings["dev_requirements"].split()},
     entry_points={

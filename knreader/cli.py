@@ -230,7 +230,8 @@ def train(device: str, test: bool, **flags: Any) -> Output:
 @_prints
 def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
     "Answer the questions of a file in CBT's format, or of an MCTest .tsv with its .ans beside it."
-    if {".tsv", ".csv"} & {suffix.lower() for suffix in file.suffixes[-2:]} or model.lower() in MODELS:
+    table = {".tsv", ".csv"} & {suffix.lower() for suffix in file.suffixes[-2:]}
+    if table or model.lower() in MODELS or (file.parent / f"{file.stem}.ans").exists():
         from knreader.cloze.training import pick_device
         from knreader.mctest import evaluation as multiple_choice
 

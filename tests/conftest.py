@@ -12,10 +12,12 @@ from hypothesis import settings
 
 from knreader.cli import main
 from knreader.data import sources
+from knreader.data.tagging import has_spacy_model
 from knreader.kernels import native
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+needs_spacy = pytest.mark.skipif(not has_spacy_model(), reason="needs spaCy's English model")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")

@@ -10,7 +10,7 @@ __all__ = ['LETTERS', 'MAX_STORY', 'MAX_QUESTION', 'Choice', 'Story', 'cells_of'
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,7 @@ class Story:
     name: str
     text: str
     questions: tuple[Choice, ...]
+    line: int = field(default=0, compare=False)  # in its file
 
 # %% ../../nbs/data/14_mctest.ipynb #2ee8be7a
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
@@ -58,11 +59,11 @@ def cells_of(line: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
             if cells := cells_of(line):
-                yield f"{path}, line {number}", cells
+                yield number, cells
         except csv.Error:
             raise InputError(f"{path}, line {number}: too long to read without tabs between its cells") from None
 
@@ -83,6 +84,8 @@ def _story(place: str, cells: list[str]) -> Story:
             raise InputError(
                 f"{place}: cell {column} is " + (f"over the limit of {limit:,} words" if text else "empty")
             )
+        if column % 5 != 4 and _NEEDS.findall(text)[0][0]:
+            raise InputError(f"{place}: cell {column} holds a question; are the columns out of order?")
     questions = []
     for start in range(3, len(texts), 5):
         [(needs, question), *_] = _NEEDS.findall(texts[start])
@@ -95,10 +98,10 @@ def _story(place: str, cells: list[str]) -> Story:
 def read_stories(path: Path) -> list[Story]:
     "The stories of a file in MCTest's format, with no answers."
     stories: list[Story] = []
-    for place, cells in _rows(path):
+    for number, cells in _rows(path):
         heading = max(len(cell.split()) for cell in cells[1:] or [""]) < 5 and "?" not in "".join(cells[1:])
         if stories or not (heading and sum(len(cell.split()) for cell in cells[:1]) < 30):
-            stories.append(_story(place, cells))
+            stories.append(replace(_story(f"{path}, line {number}", cells), line=number))
     if not stories:
         raise InputError(f"{path}: the file holds no stories")
     return stories
@@ -121,13 +124,21 @@ def read_mctest(path: Path) -> list[Story]:
     stories, answers, rows = read_stories(path), answer_file(path), list[tuple[int, list[str]]]()
     for number, line in enumerate(read_text(answers).upper().split("\n"), 1):
         cells = re.findall(r"""[^\s,;|"']+""", line)
-        if cells and (rows or any(len(cell) == 1 and cell in LETTERS for cell in cells[:1] + cells[-1:])):
+        if cells and (rows or max(map(len, cells)) == 1):
             rows.append((number, cells))
-    for story, (number, letters) in zip(stories, rows, strict=False):
-        if len(letters) != len(story.questions) or not set(letters) <= set(LETTERS):
-            raise InputError(f"{answers}, line {number}: expected {len(story.questions)} letters from A to D")
     if len(rows) != len(stories):
-        raise InputError(f"{answers}: {len(rows)} lines of answers for the {len(stories)} stories of {path.name}")
+        starts = f"The stories start on line {stories[0].line}" + (
+            f", and the answers on line {rows[0][0]}" if rows else ""
+        )
+        raise InputError(
+            f"{answers}: {len(rows)} lines of answers for the {len(stories)} stories of {path.name}. {starts}"
+        )
+    for story, (number, letters) in zip(stories, rows, strict=True):
+        if len(letters) != len(story.questions) or not set(letters) <= set(LETTERS):
+            wanted = (
+                f"{len(story.questions)} letters from A to D, for the questions on line {story.line} of {path.name}"
+            )
+            raise InputError(f"{answers}, line {number}: expected {wanted}")
 
     def answered(story: Story, letters: list[str]) -> Story:
         pairs = zip(story.questions, letters, strict=True)

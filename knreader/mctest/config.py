@@ -32,7 +32,7 @@ class ChoiceConfig:
     eta: float = setting(0.1, "The weight of the teacher in the loss", within=(0, 1000))
     beta: str = setting("computed", "Compute it for each pair, or fix it at one and leave out RTE", "computed", "one")
     imitation: str = setting("slides", "The direction of the teacher's cross-entropy", "slides", "usual")
-    teacher: str = setting("frozen", "Keep the teacher as it is, or fit it to MCTest too", "frozen", "refitted")
+    refit: str = setting("none", "The external model that goes on learning on MCTest", "none", "teacher", "entailment")
     evidence: str = setting("all", "Sum over all sentences, or answer from the best one", "all", "best")
     statements: str = setting("ours", "Made by our rules, or by MCTest's authors", "ours", "official")
     extras: str = setting("none", "Additions to the slides' system, between commas", "none", *EXTRAS, several=True)
@@ -56,7 +56,7 @@ _RECIPES: dict[str, dict[str, Any]] = {
     "entailment": {"hidden": 96, "dropout": 0.1, "batch": 128, "rate": 0.004, "decay": 0.0, "epochs": 8},
 }
 _SMOKE = {"hidden": 8, "embedding": 8, "batch": 4, "epochs": 2}
-_JOINT_ONLY = ("eta", "beta", "imitation", "teacher", "evidence", "statements", "folds")
+_JOINT_ONLY = ("eta", "beta", "imitation", "refit", "evidence", "statements", "folds")
 
 
 def configure_choice(preset: str = "auto", **settings: Any) -> ChoiceConfig:

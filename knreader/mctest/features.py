@@ -108,10 +108,10 @@ def _overlaps(
     return [question, option, question * option]
 
 
-def pair_features(story: Indexed, asked: set[str], own: set[str], statement: Parse) -> tuple[Array, Array]:
+def pair_features(story: Indexed, question: Sentence, own: set[str], statement: Parse) -> tuple[Array, Array]:
     "The (sentences, features) of one statement, and its β with each sentence."
-    stems = [root(word) for word in statement.words]
-    whole, frame = grammar(statement), grammar(statement, {n for n, stem in enumerate(stems) if stem in own})
+    stems, asked, framing = [root(word) for word in statement.words], roots(question), set(map(root, question))
+    whole, frame = grammar(statement), grammar(statement, {n for n, stem in enumerate(stems) if stem not in framing})
     edges, pairs = whole.edges - frame.edges, set(pairwise(stems[:-1]))
     columns = [
         *np.array([matches(whole, one) for one in story.grammars]).T,
@@ -152,7 +152,7 @@ def window_features(story: Indexed, asked: set[str], own: set[str], statement: P
 def describe(story: Indexed, question: Sentence, options: Sequence[Sentence], statements: Sequence[Parse]) -> Arrays:
     "All the features of a question."
     asked, owns = roots(question), [own_words(question, option) for option in options]
-    pairs = [pair_features(story, asked, own, one) for own, one in zip(owns, statements, strict=True)]
+    pairs = [pair_features(story, question, own, one) for own, one in zip(owns, statements, strict=True)]
     windows = [
         window_features(story, asked, own, one, roots(option) <= asked)
         for own, one, option in zip(owns, statements, options, strict=True)

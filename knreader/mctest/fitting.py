@@ -26,13 +26,14 @@ Batch = TypeVar("Batch")
 # %% ../../nbs/mctest/09_fitting.ipynb #425a5f11
 def _optimizer(model: nn.Module, config: ChoiceConfig) -> torch.optim.Adam:
     learning = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    slow = {name: "embedding" in name or name.startswith("external.") for name in learning}
     groups = [
         {
-            "params": [v for name, v in learning.items() if "embedding" not in name],
+            "params": [v for name, v in learning.items() if not slow[name]],
             "share": 1,
             "weight_decay": config.decay,
         },
-        {"params": [v for name, v in learning.items() if "embedding" in name], "share": 0.1},
+        {"params": [v for name, v in learning.items() if slow[name]], "share": 0.1},
     ]
     return torch.optim.Adam(groups, config.rate, fused=True)
 

@@ -84,7 +84,7 @@ def make_items(stories: Sequence[Story], official: Sequence[Story] = ()) -> list
 # %% ../../nbs/mctest/07_items.ipynb #fec66111
 def parser_key(*parts: object) -> str:
     "A cache key for something that the tokenizer, the parser or the stemmer had a hand in."
-    return digest(2, "en_core_web_sm 3.8", *map(version, ("nltk", "simplemma", "lemminflect")), *parts)
+    return digest(3, "en_core_web_sm 3.8", *map(version, ("nltk", "simplemma", "lemminflect")), *parts)
 
 
 def _to_arrays(items: list[Item]) -> Arrays:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..data.cache import Array, Arrays
 from ..data.vectors import Vectors
 from .config import ChoiceConfig
-from .entailment import sentence_runs
+from .entailment import Entailment, item_pairs, pair_logits, sentence_runs
 from .features import FEATURES, WINDOWS
 from .fitting import fit
 from .items import Item
@@ -60,14 +60,13 @@ class Joint(nn.Module):
         "Answer, given some ranker's logits for the sentences."
         config = self.config
         selection = (logits + 4 * self.cue * batch["cues"] if config.has("matches") else logits).log_softmax(1)
-        weights = selection.exp()
         if config.evidence == "best" and not self.training:
-            weights = nn.functional.one_hot(selection.argmax(1), selection.shape[1]).float()
+            selection = nn.functional.one_hot(selection.argmax(1), selection.shape[1]).float().log()
         told = batch["rte"][..., None] * (config.has("trust") and config.beta != "one")
         outputs = self.linguistic(2 * torch.cat([batch["features"][..., self.columns], told], -1))
         linguistic, trust = torch.sigmoid(outputs[..., 0] - 2), torch.sigmoid(outputs[..., 1] + 4)
         beta = torch.ones_like(trust) if config.beta == "one" else trust if config.has("trust") else batch["beta"]
-        scores = self.sharpness.exp() * (support(weights, beta, linguistic, batch["rte"]) + 1e-8).log()
+        scores = self.sharpness.exp() * (support(selection.exp(), beta, linguistic, batch["rte"]) + 1e-8).log()
         if config.has("windows"):
             scores = scores + batch["windows"] @ self.windows
         if config.has("negation"):
@@ -92,10 +91,14 @@ class Desk:
         self.own = {name: np.array([getattr(item, name) for item in items]) for name in ("answer", "negated")}
         self.own["windows"] = np.stack([item.arrays["windows"] for item in items])
 
+    def rows(self, chosen: Array) -> Array:
+        "The rows of some items' sentences."
+        return np.concatenate([self.starts[n] + np.arange(self.pool.counts[n]) for n in chosen])
+
     def batch(self, chosen: Array) -> dict[str, Tensor]:
         "The tensors of some items, padded to the longest story."
         device, inside = self.reader.sharpness.device, self.pool.places(chosen)[1]
-        rows = (self.starts[chosen, None] + np.arange(inside.shape[1]))[inside]
+        rows = self.rows(chosen)
         batch = {name: torch.from_numpy(array[chosen]).to(device) for name, array in self.own.items()}
         batch["inside"] = torch.from_numpy(inside).to(device)
         for name, array in self.pairs.items():
@@ -138,18 +141,24 @@ def new_joint(config: ChoiceConfig, train: Sequence[Item], vectors: Vectors) -> 
 
 
 def train_joint(
-    desk: Desk, train: Sequence[int], teacher: Ranker | None = None, resume: Path | None = None
+    desk: Desk, train: Sequence[int], external: Ranker | Entailment | None = None, resume: Path | None = None
 ) -> dict[str, Any]:
-    "Train a desk's reader on some of its items. A teacher that is given is refitted."
+    "Train a desk's reader on some of its items. An external model that is given is refitted."
     reader, config, numbers = desk.reader, desk.reader.config, np.array(train)
     stories = np.split(numbers, 1 + np.flatnonzero(np.diff(desk.pool.starts[numbers])))
-    teaching = item_pool(teacher, desk.items) if teacher else None
+    teaching = item_pool(external, desk.items) if isinstance(external, Ranker) else None
+    pairs = item_pairs(external, desk.items) if isinstance(external, Entailment) else None
 
     def batches(rng: np.random.Generator) -> list[Array]:
         return [np.concatenate([stories[n] for n in part]) for part in shuffled(len(stories), config.batch, rng)]
 
     def loss_of(chosen: Array) -> Tensor:
-        reading = reader(desk.pool.logits(chosen), batch := desk.batch(chosen))
+        batch = desk.batch(chosen)
+        if pairs and isinstance(external, Entailment):
+            texts, (_, _, width) = pairs[0], (own := pairs[1][:, desk.rows(chosen)]).shape
+            rte = pair_logits(external, texts, own.reshape(2, -1)).softmax(-1)[:, 0].view(-1, width)
+            batch["rte"] = by_question(rte, batch["inside"], 0)
+        reading = reader(desk.pool.logits(chosen), batch)
         loss, taught = nn.functional.nll_loss(reading.answers, batch["answer"]), batch["taught"]
         if teaching:
             taught = teaching.logits(chosen)
@@ -158,4 +167,10 @@ def train_joint(
             reading.selection, taught.detach().log_softmax(1), batch["inside"], config.imitation
         )
 
-    return fit(nn.ModuleList([reader, *([teacher] if teacher else [])]), config, batches, loss_of, resume=resume)
+    return fit(
+        nn.ModuleDict({"reader": reader, "external": external or nn.Identity()}),
+        config,
+        batches,
+        loss_of,
+        resume=resume,
+    )

@@ -45,12 +45,14 @@ _NOT = {"not", "n't"}
 def _asking(words: Sequence[str]) -> tuple[str, int]:
     lower = [word.lower() for word in words]
     places = [n for n, word in enumerate(lower) if word in _WH]
-    if lower[0] in _HELPERS and "," not in lower[:-1]:
+    if lower[0] in _HELPERS and "," not in lower[:-1] and not (lower[0] == "will" and places):
         return "yes/no", 0
     if not places:
         return ("yes/no" if lower[0] in _HELPERS else "other"), 0
     clause = lower[places[0]] == "when" and not _HELPERS & set(lower[places[0] + 1 : places[0] + 2])
-    place = places[1] if clause and len(places) > 1 else places[0]  # When Tom fell, who came?
+    if clause and len(places) == 1:  # When Tom fell, he wanted…
+        return "other", 0
+    place = places[clause]  # When Tom fell, who came?
     if lower[place : place + 2] == ["how", "come"]:
         return "why", place
     many = lower[place] == "how" and lower[place + 1 : place + 2] in (["many"], ["much"])
@@ -114,9 +116,10 @@ def _subject_end(question: Parse, helper: int, start: int) -> int:
 
 
 def _inflected(verb: str, tag: str) -> str:
-    from lemminflect import getInflection
+    from lemminflect import getAllLemmas, getInflection
 
-    return verb if tag == "VBP" else str((*getInflection(verb, tag, inflect_oov=True), verb)[0])
+    bare = verb in getAllLemmas(verb, "VERB").get("VERB", (verb,))  # people do write "did Tom asked"
+    return verb if tag == "VBP" or not bare else str((*getInflection(verb, tag, inflect_oov=True), verb)[0])
 
 # %% ../../nbs/mctest/05_statements.ipynb #4d743110
 def _hole(question: Parse, verb: int) -> int:
@@ -125,7 +128,9 @@ def _hole(question: Parse, verb: int) -> int:
         opens = question.words[n].lower() in ("when", "after", "before", "because", "while", "if")
         if opens and n + 1 < size:
             break
-        if tags[n] in ("IN", "TO") and (n + 1 == size or (tags[n + 1] in ("IN", "WRB") and question.words[n] != "out")):
+        if tags[n] in ("IN", "TO", "RP") and (
+            n + 1 == size or (tags[n + 1] in ("IN", "WRB") and question.words[n] != "out")
+        ):
             return n + 1
     return size
 

@@ -83,6 +83,7 @@ class Pool:
         self, ranker: Ranker, questions: list[Sentence], sentences: list[Sentence], starts: Array, counts: Array
     ) -> None:
         self.ranker, self.starts, self.counts = ranker, starts, counts
+        questions = [one[:-1] if len(one) > 1 and one[-1] in ("?", ".") else one for one in questions]
         self.questions, self.sentences = (
             Texts(ranker.matcher.words, texts, typed(texts) if ranker.teacher else None)
             for texts in (questions, sentences)

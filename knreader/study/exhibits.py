@@ -28,6 +28,7 @@ _LATEX = str.maketrans(
     | {mark: f"{{{mark}}}" for mark in "[]*"}  # after a row's \\ they would be read as its options
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "→": r"$\to$", "×": r"$\times$", "≥": r"$\ge$"}
+    | {"β": r"$\beta$", "η": r"$\eta$"}
 )
 
 

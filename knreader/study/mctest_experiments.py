@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['SLIDES', 'PUBLISHED', 'TEST_QUESTIONS', 'FINAL', 'NO_KNOWLEDGE', 'NO_TEACHER', 'NO_RTE', 'WINDOW', 'DISTANCE',
-           'WINDOW_RTE', 'SLIDES_ROWS', 'READINGS', 'IMPROVEMENTS', 'IMPROVED', 'UNTAUGHT', 'CROSSED', 'ETAS',
-           'ETA_ROWS', 'TEACHERS', 'JUDGES', 'MCTEST_EXPERIMENTS', 'misfits']
+           'WINDOW_RTE', 'SLIDES_ROWS', 'READINGS', 'BEST_TAUGHT', 'BEST_UNTAUGHT', 'IMPROVEMENTS', 'IMPROVED',
+           'UNTAUGHT', 'CROSSED', 'ETAS', 'ETA_ROWS', 'TEACHERS', 'JUDGES', 'MCTEST_EXPERIMENTS', 'misfits']
 
 # %% ../../nbs/study/18_mctest_experiments.ipynb #c5f2afb3
 from typing import Any
@@ -63,12 +63,16 @@ DISTANCE = _row("Window and distance", model="window-distance")
 WINDOW_RTE = _row("Window, distance and RTE", model="window-rte")
 SLIDES_ROWS = (WINDOW, DISTANCE, WINDOW_RTE, NO_KNOWLEDGE, NO_TEACHER, NO_RTE, FINAL)
 
-READINGS = (
+READINGS: tuple[Row, ...] = (
     _row("Usual cross-entropy", FINAL, imitation="usual"),
     _row("Best sentence only", FINAL, evidence="best"),
-    _row("Refitted teacher", FINAL, teacher="refitted"),
+    _row("Refitted teacher", FINAL, refit="teacher"),
+    _row("Refitted RTE", FINAL, refit="entailment"),
     _row("Official statements", FINAL, statements="official"),
 )
+BEST_TAUGHT = _row("Best sentence only, β = 1", FINAL, evidence="best", beta="one")
+BEST_UNTAUGHT = _row("Best sentence only, β = 1, η = 0", FINAL, evidence="best", beta="one", eta=0)
+READINGS += (BEST_TAUGHT, BEST_UNTAUGHT)
 _ADDED = ("word matches", "learned β", "pronouns", "neighbouring sentences", "window scores", "negated questions")
 
 

@@ -6,7 +6,7 @@
 __all__ = ['externals', 'lacking', 'choice_provenance', 'run_choice']
 
 # %% ../../nbs/study/17_mctest_runs.ipynb #e08a1cd7
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -87,9 +87,9 @@ class _Run:
     def keep(self, networks: dict[ChoiceConfig, Network]) -> None:
         save_networks(self.home / "model.safetensors", Saved(networks, self.kind))
 
-    def network(self, home: Path | None = None) -> Network:
+    def networks(self, home: Path | None = None) -> list[Network]:
         try:
-            return next(iter(load_networks((home or self.home) / "model.safetensors", self.device).networks.values()))
+            return list(load_networks((home or self.home) / "model.safetensors", self.device).networks.values())
         except InputError as error:
             raise InputError(f"{error}; delete its folder to train this run again") from None
 
@@ -110,7 +110,7 @@ class _Teacher(_Run):
         return progress
 
     def score(self, split: str, training: dict[str, Any]) -> tuple[Scores, dict[str, Any]]:
-        teacher, candidates = self.network(), load_candidates(self.paths(split)[0])
+        [teacher], candidates = self.networks(), load_candidates(self.paths(split)[0])
         assert isinstance(teacher, Ranker)
         return teacher_scores(candidates, np.concatenate(pool_of(teacher, candidates).all_logits())), {}
 
@@ -125,7 +125,7 @@ class _Entailment(_Run):
         return progress
 
     def score(self, split: str, training: dict[str, Any]) -> tuple[Scores, dict[str, Any]]:
-        model, pairs = self.network(), load_pairs(self.paths(split)[0])
+        [model], pairs = self.networks(), load_pairs(self.paths(split)[0])
         assert isinstance(model, Entailment)
         right = judge(model, Texts(model.matcher.words, pairs.sentences), pairs.numbers).argmax(1) == pairs.labels
         return plain_scores("SNLI", pairs.labels, {"full": right}), {}
@@ -155,14 +155,21 @@ class _Baseline(_Run):
         right = [credit(t @ w, a) for t, w, a in zip(terms, training["weights"], answers, strict=True)]
         return story_scores([story for some in stories for story in some], {"full": np.concatenate(right)}), {}
 
-# %% ../../nbs/study/17_mctest_runs.ipynb #70f8acc4
+# %% ../../nbs/study/17_mctest_runs.ipynb #6ada9223
+def _said(network: Network, items: list[Item]) -> Arrays:
+    if isinstance(network, Entailment):
+        return {"rte": entailed(network, items)}
+    assert isinstance(network, Ranker)
+    return {"taught": np.concatenate(item_pool(network, items).all_logits())}
+
+
 class _Joint(_Run):
     def external(self) -> dict[ChoiceConfig, Network]:
         found = {other: run_choice(other, self.home.parent, self.device) for other in externals(self.config)}
-        return {other: self.network(self.home.parent / record.name) for other, record in found.items()}
+        return {other: self.networks(self.home.parent / record.name)[0] for other, record in found.items()}
 
-    def laid_out(self, *splits: str) -> tuple[list[Item], Arrays]:
-        items, said, networks = list[Item](), dict[str, list[Array]](), self.external().values()
+    def laid_out(self, networks: Collection[Network], *splits: str) -> tuple[list[Item], Arrays]:
+        items, said = list[Item](), dict[str, list[Array]]()
         for path in (path for split in splits for path in self.paths(split)):
             statements = companions((path,), ".statements.tsv")[0] if _suffix(self.config) else None
             items += (own := load_items(path, statements))
@@ -172,49 +179,50 @@ class _Joint(_Run):
                     said.setdefault(name, []).append(array)
         return items, {name: np.concatenate(arrays) for name, arrays in said.items()}
 
-    def fitted(self, items: list[Item], said: Arrays, train: Sequence[int], resume: str) -> tuple[Desk, dict[str, Any]]:
-        desk = Desk(new_joint(self.config, [items[n] for n in train], self.vectors()).to(self.device), items, **said)
-        teachers = [
-            one for one in self.external().values() if isinstance(one, Ranker) and self.config.teacher == "refitted"
-        ]
-        for teacher in teachers:
-            teacher.matcher.embedding.requires_grad_(False)
-        return desk, train_joint(desk, train, teachers[0] if teachers else None, self.home / f"{resume}.safetensors")
+    def fitted(
+        self, splits: Sequence[str], fold: int | None = None
+    ) -> tuple[dict[ChoiceConfig, Network], dict[str, Any]]:
+        external = self.external()
+        items, said = self.laid_out(external.values(), *splits)
+        train = [n for n, own in enumerate(self.folds(items)) if own != fold]
+        reader = new_joint(self.config, [items[n] for n in train], self.vectors()).to(self.device)
+        refit = next((one for other, one in external.items() if other.model == self.config.refit), None)
+        assert not isinstance(refit, Joint)
+        if refit:
+            refit.matcher.embedding.requires_grad_(False)
+        progress = train_joint(Desk(reader, items, **said), train, refit, self.home / f"resume{fold or ''}.safetensors")
+        return {self.config: reader} | {c: one for c, one in external.items() if c.model == "entailment"}, progress
 
-    def train(self) -> dict[str, Any]:
-        if self.config.folds:
-            return {"folds": []}
-        items, said = self.laid_out("train")
-        desk, progress = self.fitted(items, said, range(len(items)), "resume")
-        self.keep(
-            {self.config: desk.reader} | {c: one for c, one in self.external().items() if c.model == "entailment"}
-        )
-        return progress
-
-    def score(self, split: str, training: dict[str, Any]) -> tuple[Scores, dict[str, Any]]:
-        items, said = self.laid_out(*(("train", "valid") if self.config.folds else (split,)))
-        if not self.config.folds:
-            reader = self.network()
-            assert isinstance(reader, Joint)
-            readings = Desk(reader, items, **said).read(range(len(items)))
-            return item_scores(items, readings), cases_of(self.config, items, readings) if split == "valid" else {}
+    def folds(self, items: list[Item]) -> list[int]:
         stories = np.unique([item.story for item in items], return_inverse=True)[1]
         if stories.max() + 1 < self.config.folds:
             raise InputError(f"{stories.max() + 1} stories are too few for {self.config.folds} folds")
+        return [story % max(self.config.folds, 1) for story in stories.tolist()]
+
+    def read(self, networks: Iterable[Network], *splits: str) -> tuple[list[Item], list[Arrays]]:
+        reader, *rest = networks
+        assert isinstance(reader, Joint)
+        items, said = self.laid_out(rest, *splits)
+        return items, Desk(reader, items, **said).read(range(len(items)))
+
+    def train(self) -> dict[str, Any]:
+        if self.config.folds:
+            return {"folds": []}  # each is trained as it is scored
+        networks, progress = self.fitted(["train"])
+        self.keep(networks)
+        return progress
+
+    def score(self, split: str, training: dict[str, Any]) -> tuple[Scores, dict[str, Any]]:
+        if not self.config.folds:
+            items, readings = self.read(self.networks(), split)
+            return item_scores(items, readings), cases_of(self.config, items, readings) if split == "valid" else {}
         held_out: dict[int, Arrays] = {}
         for fold in range(self.config.folds):
-            inside = stories % self.config.folds == fold
-            desk, progress = self.fitted(items, said, np.flatnonzero(~inside).tolist(), f"resume{fold}")
-            held_out |= zip(chosen := np.flatnonzero(inside).tolist(), desk.read(chosen), strict=True)
+            networks, progress = self.fitted(["train", "valid"], fold)
+            items, readings = self.read(networks.values(), "train", "valid")
+            held_out |= {n: readings[n] for n, own in enumerate(self.folds(items)) if own == fold}
             training["folds"].append(progress)
         return item_scores(items, [held_out[n] for n in range(len(items))]), {}
-
-
-def _said(network: Network, items: list[Item]) -> Arrays:
-    if isinstance(network, Entailment):
-        return {"rte": entailed(network, items)}
-    assert isinstance(network, Ranker)
-    return {"taught": np.concatenate(item_pool(network, items).all_logits())}
 
 # %% ../../nbs/study/17_mctest_runs.ipynb #20a6cdc6
 def run_choice(config: ChoiceConfig, folder: Path, device: torch.device, test: bool = False) -> Record:

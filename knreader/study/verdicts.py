@@ -53,14 +53,14 @@ CLAIMS = (
 COMPARISONS = sum(len(claim.worse) for claim in CLAIMS)
 
 
-def verdict(gains: list[Estimate | None], published: float) -> str:
+def verdict(gains: list[Estimate | None], published: float, comparisons: int = COMPARISONS) -> str:
     "What some differences say about a claim of this size."
     found = [gain for gain in gains if gain and len(gain.each) >= 3]
     if len(found) < len(gains):
         return "can't be told yet: under three seeds"
-    if all(gain.mean - gain.margin(COMPARISONS) > 0 for gain in found):
+    if all(gain.mean - gain.margin(comparisons) > 0 for gain in found):
         return "holds"
-    if any(gain.mean + gain.margin(COMPARISONS) < published for gain in found):
+    if any(gain.mean + gain.margin(comparisons) < published for gain in found):
         return "does not hold"
     return "can't be told at this size"
 
