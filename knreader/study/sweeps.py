@@ -39,8 +39,11 @@ def _work(workspace: Workspace, config: AnyConfig) -> Record:
 def _connect(scheduler: str | None, workers: int) -> Iterator[Client]:
     with ExitStack() as stack:
         if scheduler is None:
-            quiet = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**31}  # Dask's 64 kB slows torch
-            stack.enter_context(dask.config.set(quiet))
+            # Dask sets the first to 64 kB, which also pins the second at 128 kB: every tensor gets fresh pages.
+            malloc = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_THRESHOLD_": 2**25}
+            stack.enter_context(
+                dask.config.set({f"distributed.nanny.pre-spawn-environ.{k}": v for k, v in malloc.items()})
+            )
             options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0, "silence_logs": logging.ERROR}
             cluster = stack.enter_context(LocalCluster(n_workers=workers, threads_per_worker=1, **options))
         try:
