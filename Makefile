@@ -1,4 +1,4 @@
-# make setup | run | test | lab | study | pack | export. Each builds .venv first if it has to.
+# make setup | run | test | lab | study | pack | export | docs. Each builds .venv first if it has to.
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
@@ -8,7 +8,7 @@ READY := .venv/installed
 PUBLISH ?= false
 EXPERIMENTS := comparison controls sources key_value interactions precision flips cases external mctest eta mctest_cases
 
-.PHONY: setup run test lint exported lab study pack export
+.PHONY: setup run test lint exported lab study pack export docs
 
 setup: $(READY)
 
@@ -27,7 +27,7 @@ test: export OMP_NUM_THREADS = 1
 test: lint exported
 	if $(BIN)/python -c "import importlib.util as u; exit(not u.find_spec('en_core_web_sm'))"; then $(BIN)/nbdev_test; \
 	else echo "Skipping the notebooks that parse: they need python -m spacy download en_core_web_sm"; \
-	$(BIN)/nbdev_test --skip_folder_re '^([_.]|mctest$$)' --skip_file_re '^([_.]|exp_eta|exp_external|.*_mctest[_.])'; fi
+	$(BIN)/nbdev_test --skip_folder_re '^([_.]|mctest$$)' --skip_file_re '^([_.]|exp_eta|exp_external|04_choice|.*_mctest[_.])'; fi
 	$(BIN)/pytest
 
 lint: $(READY)
@@ -52,9 +52,18 @@ lab: $(READY)
 
 study: $(READY)
 	$(BIN)/papermill nbs/exp_data.ipynb -p publish $(PUBLISH)
+	$(BIN)/papermill nbs/exp_shipped.ipynb -p publish $(PUBLISH)
 	$(BIN)/papermill nbs/exp_speed.ipynb -p publish $(PUBLISH)
 	for name in $(EXPERIMENTS); do $(BIN)/papermill nbs/exp_$$name.ipynb -p seeds study -p publish $(PUBLISH) || exit; done
 	$(BIN)/papermill nbs/exp_facts.ipynb -p facts all -p seeds study -p publish $(PUBLISH)
 
 pack: $(READY)
 	$(BIN)/knreader pack
+
+# The pages keep their places, so that the links between them hold.
+docs: $(READY)
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt myst-nb furo
+	rm -rf _proc _docs && mkdir -p _proc/knreader/weights && cp knreader/weights/*.md _proc/knreader/weights
+	cp -R nbs docs figures README.md LICENSE CITATION.cff _proc && mv _proc/docs/site/* _proc
+	$(BIN)/sphinx-build --quiet _proc _docs && rm -rf _proc
+	@echo "Open _docs/index.html"

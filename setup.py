@@ -2,14 +2,31 @@
 
 from configparser import ConfigParser
 from pathlib import Path
+from shutil import copy, copytree, ignore_patterns, rmtree
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
 
+
+class BuildWithProject(build_py):
+    "Put what `knreader notebooks` hands out into the wheel."
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            rmtree(project := Path(self.build_lib, "knreader", "project"), ignore_errors=True)
+            for folder in ("nbs", "docs", "results", "figures"):
+                copytree(folder, project / folder, ignore=ignore_patterns(".*"))
+            for file in ("README.md", "LICENSE"):
+                copy(file, project)
+
+
 setup(
+    cmdclass={"build_py": BuildWithProject},
     name=settings["lib_name"],
     version=settings["version"],
     description=settings["description"],

@@ -54,7 +54,7 @@ def _natively(table: Tensor, rows: Tensor) -> bool:
         return False
     if int(rows.max()) >= len(table):
         raise IndexError("a row lies outside its table")
-    return rows.dtype == torch.int64 and native.available()
+    return rows.dtype == torch.int64 and native.wanted()
 
 
 def dots(

@@ -44,7 +44,7 @@ class BiGRU(nn.Module):
             for h, p in zip(halves, packed, strict=True)
         ]
         weights = self.gru.all_weights
-        if vectors.dtype == self.gru.weight_hh_l0.dtype == torch.float32 and native.available():
+        if vectors.dtype == self.gru.weight_hh_l0.dtype == torch.float32 and native.wanted():
             return native.run_both(
                 vectors, rows, packed, states, weights, self.products if self.training else vectors.dtype
             )

@@ -7,6 +7,7 @@ __all__ = ['typed_question', 'typed_candidates', 'facts_for']
 
 # %% ../../nbs/knowledge/05_lookup.ipynb #563f95c5
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from ..data.cbt import MAX_CANDIDATES, Cloze
@@ -24,9 +25,10 @@ def typed_question(text: str) -> Sentence:
     return tuple(tokens)
 
 # %% ../../nbs/knowledge/05_lookup.ipynb #8dd9f555
-def typed_candidates(text: str) -> tuple[str, ...]:
+def typed_candidates(text: str | Iterable[str]) -> tuple[str, ...]:
     "The words of a list such as `hen, fox`."
-    words = tuple(word for part in re.split("[,;|]", plain(text)) if (word := part.strip(" \"'()[].")))
+    parts = re.split("[,;|]", text) if isinstance(text, str) else text
+    words = tuple(word for part in parts if (word := plain(part).strip(" \"'()[].")))
     if not 1 <= len(words) <= MAX_CANDIDATES:
         raise InputError(f"give from 1 to {MAX_CANDIDATES} candidates between commas, not {len(words)}")
     for index, word in enumerate(words):

@@ -12,7 +12,7 @@ from itertools import count
 import numpy as np
 from simplemma import lemmatize
 
-from ..data.cache import Array
+from ..data.cache import Array, Arrays, to_array
 from ..data.progress import counted
 from ..data.questions import Questions, ranges
 from ..data.text import BLANK, BRACKETS
@@ -50,15 +50,19 @@ class Index:
         split = [node.split() for node in facts.nodes]
         of_word = {word: numbers[lemma(word)] for word in dict.fromkeys(word for words in split for word in words)}
         self.lemmas = dict(numbers)
-        self._length = np.array([len(words) for words in split])
+        self._length = np.array([len(words) for words in split], dtype=np.int64)
         self._start = self._length.cumsum() - self._length
-        self._held = np.array([of_word[word] for words in split for word in words])
+        self._held = np.array([of_word[word] for words in split for word in words], dtype=np.int64)
         self._ends = facts.triples[:, ::2].ravel()  # fact n has the ends 2n and 2n + 1
         held = self._held[ranges(self._start[self._ends], self._length[self._ends])]
         order = held.argsort(kind="stable")
         self._by_lemma = np.arange(len(self._ends)).repeat(self._length[self._ends])[order]
         self._bounds = held[order].searchsorted(np.arange(len(self.lemmas) + 2))
         self._entries: dict[int, tuple[Array, Array, Array]] = {}
+
+    def holdings(self) -> Arrays:
+        "The lemmas, and each one's rows between two `bounds`."
+        return {"lemmas": to_array(list(self.lemmas)), "rows": self._by_lemma // 2, "bounds": self._bounds}
 
     def number(self, word: str) -> int:
         "The number of a word's lemma. All lemmas that no fact holds share the last number."

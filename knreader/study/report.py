@@ -25,6 +25,7 @@ from .experiments import EXPERIMENTS, runs_of
 from .mctest_experiments import MCTEST_EXPERIMENTS
 from .records import configure_any
 from .results import Results, load_results
+from .shipped import removal_table, shipped_table
 from .verdicts import verdict_table
 
 # %% ../../nbs/study/12_report.ipynb #c7aaea25
@@ -54,6 +55,8 @@ def exhibits(root: Path, results: Results) -> Iterator[Table | Plot]:
     yield from (flip_plot(results), *case_plots(results))
     if measured := read_measured(root, "data"):
         yield corpus_table(measured)
+    if measured := read_measured(root, "shipped"):
+        yield from (shipped_table(measured), removal_table(measured))
     for device in HARDWARE:
         if measured := read_measured(root, f"speed_{device}"):
             yield from speed_exhibits(measured)

@@ -1,0 +1,44 @@
+"""The tutorial, on books that are not the sample's own files, and its verdict."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from conftest import ROOT, needs_spacy, shell
+
+from knreader.data.sources import SAMPLE
+from knreader.study.records import Scores
+from knreader.study.trial import trial_table
+
+
+@needs_spacy
+def test_a_folder_of_books_and_a_table_end_in_a_verdict():
+    Path("books").mkdir()
+    for book in SAMPLE.glob("*/The_*.txt"):
+        shutil.copy(book, "books")
+    Path("facts.csv").write_text("key;Opens;box\nfox;Eats;hen\nbread;Feeds;mouse\nlamp;Lights;rock\nsnow;Covers;hill\n")
+    settings = ["-p", "books", "books", "-p", "facts", "facts.csv", "-p", "preset", "smoke"]
+    done = shell("papermill", ROOT / "nbs" / "tutorial.ipynb", "trial.ipynb", *settings)
+    assert done.status == 0, done.err
+    configs = [json.loads(path.read_text())["config"] for path in Path("runs").glob("*/record.json")]
+    assert len(configs) == 9 and len({one["budget"] for one in configs}) == 1
+    table = Path("runs/figures/trial.md").read_text(encoding="utf-8")
+    assert "Verdict: " in table and "Your own data" in table
+
+
+@pytest.mark.parametrize(
+    ("rewired", "own", "size", "words"),
+    [(0.6, 0.7, 5000, "facts helped"), (0.75, 0.7, 5000, "did not help"), (0.6, 0.6, 100, "can't be told")],
+)
+def test_the_verdict_follows_a_known_effect(rewired, own, size, words):
+    rng = np.random.default_rng(0)
+
+    def run(accuracy):
+        scores = Scores("", ["book"], np.zeros(size, int), np.arange(size), {"full": rng.random(size) < accuracy})
+        return SimpleNamespace(scores={"test": scores}, data={"kind": "sample"}, config=SimpleNamespace(preset="smoke"))
+
+    arms = {"AS Reader": 0.6, "Rewired facts": rewired, "Your facts": own}
+    assert words in trial_table({label: [run(accuracy) for _ in range(3)] for label, accuracy in arms.items()}).title
