@@ -29,7 +29,7 @@ class ChoiceConfig:
     data: str = setting("auto", "The kind of data", "auto", *KINDS)
     seed: int = setting(1, "Decides the first weights, the order of questions and dropout", within=(0, 2**31 - 1))
 
-    eta: float = setting(0.1, "The weight of the teacher in the loss", within=(0, 1000))
+    eta: float = setting(0.01, "The weight of the teacher in the loss", within=(0, 1000))
     beta: str = setting("computed", "Compute it for each pair, or fix it at one and leave out RTE", "computed", "one")
     imitation: str = setting("slides", "The direction of the teacher's cross-entropy", "slides", "usual")
     refit: str = setting("none", "The external model that goes on learning on MCTest", "none", "teacher", "entailment")

@@ -70,7 +70,7 @@ READINGS: tuple[Row, ...] = (
     _row("Refitted RTE", FINAL, refit="entailment"),
     _row("Official statements", FINAL, statements="official"),
 )
-BEST_TAUGHT = _row("Best sentence only, β = 1", FINAL, evidence="best", beta="one")
+BEST_TAUGHT = _row("Best sentence only, β = 1, η = 1", FINAL, evidence="best", beta="one", eta=1)
 BEST_UNTAUGHT = _row("Best sentence only, β = 1, η = 0", FINAL, evidence="best", beta="one", eta=0)
 READINGS += (BEST_TAUGHT, BEST_UNTAUGHT)
 _ADDED = ("word matches", "learned β", "pronouns", "neighbouring sentences", "window scores", "negated questions")
