@@ -23,7 +23,7 @@ STORY = (
 )
 QUESTION, CANDIDATES = "Next day the ___ laid an egg.", "fox,hen,dog,barn"
 FACTS = "hen,CapableOf,lay eggs\nfox,Desires,hen\ndog,CapableOf,bark\nbarn,UsedFor,keeping straw\n"
-CHOICE = "Who chased the fox?", ["The hen", "The dog", "Mr. Brown"]
+CHOICE = "Who chased the fox?", ["The hen", "The dog", "A cat"]
 
 
 @pytest.fixture(autouse=True)
