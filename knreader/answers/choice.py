@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ def _options(given: Sequence[str]) -> list[str]:
 def choose(story: Typed, question: str, given: Sequence[str], model: str) -> Answer:
     "The answer to a multiple-choice question."
     question, options, notes = tidy(question, "the question"), _options(given), list[str]()
-    evidence: dict[str, Any] = {"model": model, "question": question, "story": story.text, "notes": notes}
+    evidence: dict[str, Any] = {"model": Path(model).name, "question": question, "story": story.text, "notes": notes}
     if model.lower() in UNTRAINED:
         asked = Story("", uncased(story.text), (Choice(uncased(question), tuple(map(uncased, options))),))
         scores = softmax(window_terms([asked])[0] @ UNTRAINED[model.lower()])

@@ -183,7 +183,7 @@ def fill_blank(
         split = _with_memory(trained, split.questions, table, own=kb is not None)
         notes += _fact_notes(trained, split)
     scores = _scores(trained, split)
-    evidence: dict[str, Any] = {"model": model, "question": question, "story": story.text, "notes": notes}
+    evidence: dict[str, Any] = {"model": Path(model).name, "question": question, "story": story.text, "notes": notes}
     evidence |= {"attention": [], "facts": [], "no_facts": None}
     evidence |= _evidence(trained, split, story, scores, names) if trained else {}
     return Answer(names[scores.argmax()], dict(zip(names, scores.tolist(), strict=True)), evidence)

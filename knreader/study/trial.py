@@ -78,7 +78,7 @@ def run_trial(
 ) -> dict[str, list[Record]]:
     "Each reader's runs. Finished ones are not repeated."
     budget = min(config.budget, 10 * len(questions["train"]))
-    config, records = replace(config, source="all", budget=budget, validate_every=-(-budget // 8)), {}
+    config, records = replace(config, source="all", budget=budget, validate_every=-(-budget // 4)), {}
     for label, settings in reversed(ARMS.items()):  # the facts first, so that a bad table is found at once
         dataset = own_dataset(questions, table, arm := configure(**vars(config) | settings))
         runs = (replace(arm, seed=seed) for seed in range(1, seeds + 1))
