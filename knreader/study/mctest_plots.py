@@ -99,7 +99,7 @@ def eta_plot(results: Results) -> Plot:
                 ylabel=f"{book} {SPLIT_NAMES[split].lower()} accuracy (%)",
                 ylim=(0, 100),
             )
-        figure.axes[0].legend(frameon=False, ncols=3, loc="upper center")
+        figure.axes[0].legend(frameon=False, ncols=2, loc="upper center")
     return Plot(
         "mctest_eta",
         "Accuracy against η",
