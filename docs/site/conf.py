@@ -8,5 +8,5 @@ myst_dmath_double_inline = True
 myst_heading_anchors = 3
 html_theme = "furo"
 html_show_copyright = False
-exclude_patterns = ["figures/*.ipynb", "**/.ipynb_checkpoints"]
+exclude_patterns = ["**/.ipynb_checkpoints"]
 suppress_warnings = ["toc.not_included", "myst.header", "mystnb.unknown_mime_type"]

@@ -68,7 +68,8 @@ _WRITTEN = {name: mark for mark, name in BRACKETS.items()} | {"``": '"', "''": '
 
 
 def _written(tokens: Sentence) -> str:
-    return re.sub(r" (?=[,.;:!?)]|n't|'(s|d|m|ll|re|ve)\b)", "", " ".join(_WRITTEN.get(one, one) for one in tokens))
+    text = re.sub(r" (?=[,.;:!?)]|n't|'(s|d|m|ll|re|ve)\b)", "", " ".join(_WRITTEN.get(one, one) for one in tokens))
+    return text[:1].upper() + text[1:]
 
 
 def _evidence(story: Typed, options: Sequence[str], item: Item, reading: Arrays) -> dict[str, Any]:
