@@ -7,6 +7,9 @@ from pathlib import Path
 
 from conftest import ROOT
 
+from knreader.cloze.evaluation import SHIPPED
+from knreader.data.cache import digest
+
 
 def test_the_committed_tables_and_pages_follow_from_the_records(cli):
     for name in ("results", "docs"):
@@ -35,3 +38,9 @@ def test_every_link_leads_somewhere():
         pages[path] = "".join(line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"])
     links = [path.parent / to for path, text in pages.items() for to in re.findall(r"\]\(([\w./-]+)[#)]", text)]
     assert len(links) > 50 and [link for link in links if not link.exists()] == []
+
+
+def test_the_shipped_readers_are_the_ones_that_were_measured():
+    measured = json.loads((ROOT / "results" / "measured" / "shipped.json").read_text())
+    assert measured["weights"] == digest(list(SHIPPED.values())), "run exp_shipped again"
+    assert sum(path.stat().st_size for path in SHIPPED.values()) < 15_000_000

@@ -124,7 +124,7 @@ def _source(measured: dict[str, Any]) -> str:
 
 def shipped_table(measured: dict[str, Any]) -> Table:
     "The accuracy of both readers."
-    note = "Accuracy in %. The last two columns are on at most 2,000 evenly spaced validation questions."
+    note = "Accuracy in %. The columns on proposed candidates are on up to 2,000 evenly spaced validation questions."
     rows = list(map(_cells, measured["accuracy"]))
     return Table("shipped", "The shipped cloze readers", rows, f"{note} {_source(measured)}")
 
