@@ -28,7 +28,7 @@ test: lint exported
 	if $(BIN)/python -c "import importlib.util as u; exit(not u.find_spec('en_core_web_sm'))"; then $(BIN)/nbdev_test; \
 	else echo "Skipping the notebooks that parse: they need python -m spacy download en_core_web_sm"; \
 	$(BIN)/nbdev_test --skip_folder_re '^([_.]|mctest$$)' --skip_file_re '^([_.]|exp_eta|exp_external|04_choice|.*_mctest[_.])'; fi
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: $(READY)
 	$(BIN)/ruff check .

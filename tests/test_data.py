@@ -41,6 +41,9 @@ def imitate_glove(path):
             archive.writestr(f"glove.6B.{width}d.txt", "".join(f"{w}{' 0.1' * width}\n" for w in ("the", "fox")))
 
 
+IMITATIONS = {"cbt": imitate_cbt, "conceptnet": imitate_conceptnet, "glove": imitate_glove}
+
+
 class Quiet(SimpleHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -51,10 +54,12 @@ def served(isolated, tmp_path, monkeypatch):
     (folder := tmp_path / "served").mkdir()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        for name in ARCHIVES.keys() - IMITATIONS:  # so that nothing is fetched from its real address
+            monkeypatch.delitem(ARCHIVES, name)
         for name, archive in ARCHIVES.items():
             path = folder / archive.url.rpartition("/")[2]
-            {"cbt": imitate_cbt, "conceptnet": imitate_conceptnet, "glove": imitate_glove}[name](path)
+            IMITATIONS[name](path)
             url, digest = f"http://127.0.0.1:{server.server_port}/{path.name}", hashlib.sha256(path.read_bytes())
             monkeypatch.setitem(ARCHIVES, name, replace(archive, url=url, sha256=digest.hexdigest()))
         yield folder
@@ -62,7 +67,8 @@ def served(isolated, tmp_path, monkeypatch):
 
 
 def kinds(cli):
-    return {part["kind"] for part in json.loads(cli("data", "status", "--json").out)["parts"].values()}
+    parts = json.loads(cli("data", "status", "--json").out)["parts"]
+    return {part["kind"] for name, part in parts.items() if name.split()[0] in ("CN", "NE", "facts", "vectors")}
 
 
 def test_the_official_files_are_used_with_no_other_change(cli):
