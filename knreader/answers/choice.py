@@ -23,7 +23,7 @@ from .typed import Span, Typed, spans_of, tidy, uncased
 from ..data.cache import Arrays
 from ..data.files import InputError
 from ..data.mctest import Choice, Story
-from ..data.sample import SAMPLE_NOTICE
+from ..data.sample import SAMPLE_READER_NOTICE
 from ..data.text import BRACKETS, Sentence, split_sentences
 from ..mctest.baselines import pick, window_terms
 from ..mctest.evaluation import UNTRAINED, answer, find_choice_reader
@@ -111,7 +111,7 @@ def choose(story: Typed, question: str, given: Sequence[str], model: str) -> Ans
         [reading], reader = answer(saved, [item]), saved.part("as-rte")
         assert isinstance(reader, Joint)
         notes += unknown_words(story.tokens, reader.selector.matcher.words)
-        notes += [f"This reader was trained on the sample. {SAMPLE_NOTICE}"] * (saved.kind == "sample")
+        notes += [SAMPLE_READER_NOTICE] * (saved.kind == "sample")
         scores = reading["answers"][np.argsort(item.order)]
         evidence |= _evidence(story, options, item, reading)
     best = options[pick(scores, asked.questions[0].options)]

@@ -23,7 +23,7 @@ from ..data.cache import Array
 from ..data.cbt import MAX_CANDIDATES, Cloze
 from ..data.files import InputError
 from ..data.questions import Questions, mentions, pack_questions
-from ..data.sample import SAMPLE_NOTICE
+from ..data.sample import SAMPLE_READER_NOTICE
 from ..data.sources import fact_source
 from ..data.text import BLANK, Sentence, tokenize
 from ..knowledge.lookup import typed_candidates, typed_question
@@ -107,7 +107,7 @@ def _reader(model: str | None, kb: Path | None) -> tuple[str, Trained | None, Pa
                 [f"No facts are at hand, so the AS Reader answers. {how}"],
             )
     trained = None if model.lower() == "frequency" else find_reader(model)
-    notes = [f"This reader was trained on the sample. {SAMPLE_NOTICE}"] if trained and trained.kind == "sample" else []
+    notes = [SAMPLE_READER_NOTICE] if trained and trained.kind == "sample" else []
     if trained and trained.reader.config.facts:
         return model, trained, kb or fact_source("sample" if trained.kind == "sample" else "auto").paths[0], notes
     if kb:

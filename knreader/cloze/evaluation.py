@@ -24,7 +24,7 @@ from ..data.cbt import read_cbt
 from ..data.files import InputError
 from ..data.progress import say
 from ..data.questions import Questions, commonest, pack_questions
-from ..data.sample import SAMPLE_NOTICE
+from ..data.sample import SAMPLE_READER_NOTICE
 from ..data.sources import fact_source
 
 # %% ../../nbs/cloze/13_evaluation.ipynb #d90459a4
@@ -62,7 +62,7 @@ def evaluate(path: Path, model: str, kb: Path | None = None, device: str = "auto
     questions = pack_questions(read_cbt(path))
     columns = _choices(trained, questions, kb, device) if trained else commonest(questions)
     if trained and trained.kind == "sample":
-        say(f"This reader was trained on the sample. {SAMPLE_NOTICE}")
+        say(SAMPLE_READER_NOTICE)
     words = questions.spelled(questions.candidates[np.arange(len(questions)), columns])
     accuracy = float((columns == questions.answer).mean())
     return {"questions": len(questions), "accuracy": accuracy, "predictions": list(words)}

@@ -19,7 +19,7 @@ from ..data.cache import Arrays
 from ..data.files import InputError
 from ..data.mctest import LETTERS, read_mctest
 from ..data.progress import say
-from ..data.sample import SAMPLE_NOTICE
+from ..data.sample import SAMPLE_READER_NOTICE
 from .baselines import pick, window_terms
 from .checkpoints import Saved, load_networks
 from .entailment import Entailment, entailed
@@ -61,7 +61,7 @@ def evaluate(path: Path, model: str, device: torch.device) -> dict[str, Any]:
         items = make_items(stories)
         scores = [one["answers"][np.argsort(item.order)] for item, one in zip(items, answer(saved, items), strict=True)]
         if saved.kind == "sample":
-            say(f"This reader was trained on the sample. {SAMPLE_NOTICE}")
+            say(SAMPLE_READER_NOTICE)
     else:
         scores = list(window_terms(stories) @ UNTRAINED[model.lower()])
     picks = [pick(own, choice.options) for own, choice in zip(scores, asked, strict=True)]
