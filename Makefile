@@ -6,7 +6,7 @@ READY := .venv/installed
 
 # `make study PUBLISH=true` adds to results/ and figures/ in place of runs/.
 PUBLISH ?= false
-EXPERIMENTS := comparison controls sources key_value interactions precision flips cases external mctest eta mctest_cases
+EXPERIMENTS := comparison controls sources key_value interactions precision flips cases external mctest eta mctest_cases scarce stronger pretrained
 
 .PHONY: setup run test lint exported lab study pack export docs
 
@@ -16,7 +16,7 @@ setup: $(READY)
 $(READY): constraints.txt settings.ini setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check "$$(grep ^torch== constraints.txt)"
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev,pretrained]"
 	touch $@
 
 run: $(READY)
@@ -27,7 +27,7 @@ test: export OMP_NUM_THREADS = 1
 test: lint exported
 	if $(BIN)/python -c "import importlib.util as u; exit(not u.find_spec('en_core_web_sm'))"; then $(BIN)/nbdev_test; \
 	else echo "Skipping the notebooks that parse: they need python -m spacy download en_core_web_sm"; \
-	$(BIN)/nbdev_test --skip_folder_re '^([_.]|mctest$$)' --skip_file_re '^([_.]|exp_eta|exp_external|04_choice|.*_mctest[_.])'; fi
+	$(BIN)/nbdev_test --skip_folder_re '^([_.]|mctest$$)' --skip_file_re '^([_.]|exp_eta|exp_external|04_choice|03_entailment|.*_pretrained|.*_mctest[_.])'; fi
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: $(READY)

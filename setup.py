@@ -39,7 +39,7 @@ setup(
     packages=find_packages(include=["knreader", "knreader.*"]),
     package_data={"knreader": ["py.typed", "sample/*", "sample/*/*", "plans/*", "weights/*"]},
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require={name: settings[f"{name}_requirements"].split() for name in ("dev", "pretrained")},
     entry_points={
         "console_scripts": ["knreader = knreader.cli:main"],
         "papermill.engine": ["knreader = knreader.launch:NotAnEngine"],

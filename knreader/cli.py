@@ -188,7 +188,7 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
 )
 @click.option("--candidates", help="Words of the story that may fill the blank, between commas; proposed if left out.")
 @click.option("--option", "options", multiple=True, help="One answer of a multiple-choice question. Give two or more.")
-@click.option("--model", help="as-reader, knreader, as-rte, a baseline, a checkpoint, or a run's folder.")
+@click.option("--model", help="as-reader, knreader, lm, as-rte, pretrained, a baseline, or a run's path.")
 @click.option("--kb", type=FILE, help="A table of facts to use in place of ConceptNet.")
 @click.option("--html", callback=_new_file, help="Also write the answer and its evidence as one page.")
 @_prints
@@ -268,24 +268,30 @@ def train(device: str, test: bool, **flags: Any) -> Output:
 @click.option(
     "--model",
     required=True,
-    help="as-reader, knreader, frequency, as-rte, sliding-window, window-distance, a checkpoint, or a run's folder.",
+    help="as-reader, knreader, frequency, lm; as-rte, sliding-window, window-distance, pretrained; or a run's path.",
 )
 @click.option("--kb", type=FILE, help="A table of facts to use in place of ConceptNet.")
 @_device
 @_prints
 def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
     "Answer the questions of a file in CBT's format, or of an MCTest .tsv with its .ans beside it."
+    from knreader.cloze import evaluation
+    from knreader.cloze.training import pick_device
+    from knreader.pretrained import language
+
+    where = pick_device(device)
     table = {".tsv", ".csv"} & {suffix.lower() for suffix in file.suffixes[-2:]}
     if table or model.lower() in MODELS or (file.parent / f"{file.stem}.ans").exists():
-        from knreader.cloze.training import pick_device
         from knreader.mctest import evaluation as multiple_choice
+        from knreader.pretrained.entailment import find_judge
 
         if kb:
             raise InputError(f"{kb}: the multiple-choice readers can't use facts")
-        found = multiple_choice.evaluate(file, model, pick_device(device))
+        judge = find_judge(model, where)
+        found = multiple_choice.evaluate(file, "as-rte" if judge else model, where, judge.read if judge else None)
+    elif name := language.language_model_name(model):
+        found = language.evaluate(file, name, kb, where)
     else:
-        from knreader.cloze import evaluation
-
         found = evaluation.evaluate(file, model, kb, device)
     return found, f"Accuracy {found['accuracy']:.2%} on {found['questions']:,} questions."
 
@@ -298,7 +304,7 @@ def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
 @_device
 @_prints
 def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, device: str) -> Output:
-    "Do the missing runs of a plan. PLAN is cpu, paper, mctest, or a TOML file."
+    "Do the missing runs of a plan. PLAN is cpu, paper, mctest, further, or a TOML file."
     from knreader.study import sweeps
     from knreader.study.plans import read_plan
     from knreader.study.records import study_of

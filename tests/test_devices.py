@@ -7,9 +7,9 @@ from conftest import needs_spacy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from knreader.cloze.additions import new_reader
 from knreader.cloze.config import configure
 from knreader.cloze.dataset import Vocabulary
-from knreader.cloze.knreader import new_reader
 from knreader.cloze.training import Learner, training_batcher
 from knreader.data.sources import SAMPLE
 from knreader.data.vectors import NO_VECTORS
@@ -43,7 +43,8 @@ class Strays(TorchDispatchMode):
 
 @pytest.mark.parametrize("model", ["knreader", "as-reader"])
 @pytest.mark.parametrize("dropout_per", ["token", "word"])
-def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, monkeypatch):
+@pytest.mark.parametrize("added", [{}, {"matching": "features", "rereading": "gated", "mixing": "learned"}])
+def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, added, monkeypatch):
     "Meta tensors hold no values, so any read of one on the host raises an error."
 
     def packed_gru(self, packed, initial):  # torch's own has no meta version
@@ -54,7 +55,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, m
     monkeypatch.setattr(torch.nn.GRU, "forward", packed_gru)
     split = synthetic(4)
     vocabulary = Vocabulary(split.questions.words)
-    config = configure("smoke", model=model, dropout_per=dropout_per, precision="fp32")
+    config = configure("smoke", model=model, dropout_per=dropout_per, precision="fp32", **added)
     learner = Learner(reader := new_reader(config, len(vocabulary)), config, META)
     learner.optimizer = torch.optim.Adam(reader.parameters(), foreach=True)  # nor has the fused one
     with Strays() as strays:

@@ -15,32 +15,36 @@ def lemmas_of(table):
     return [[set(map(lemma, node.split())) for node in (fact.subject, fact.object)] for fact in table]
 
 
-def slowly(cloze, nodes, size):
+def slowly(cloze, nodes, size, first="candidates"):
     candidates = set(map(lemma, cloze.candidates))
     question = {lemma(word) for word in cloze.question if not is_stop_word(word)}
     story = {lemma(word) for sentence in cloze.story for word in sentence if not is_stop_word(word)}
 
-    def weight(row):
-        return sum(4 if n & candidates else 3 if n & question else 2 if n & story else 0 for n in nodes[row])
+    def weight(row, wanted):
+        weights = [4 if n & candidates else 3 if n & question else 2 if n & story else 0 for n in nodes[row]]
+        other = int(wanted in nodes[row][0])
+        return 4 + 5 if first == "question" and nodes[row][other] & (question - candidates) else sum(weights)
 
     chosen = []
     for column, wanted in enumerate(map(lemma, cloze.candidates)):
         taken = [row for row, _, _ in chosen]
         holding = [row for row, (s, o) in enumerate(nodes) if (wanted in s or wanted in o) and row not in taken]
-        best = sorted(holding, key=lambda row: -weight(row))[: size // len(cloze.candidates)]
-        chosen += [(row, weight(row), column) for row in best]
+        best = sorted(holding, key=lambda row: -weight(row, wanted))[: size // len(cloze.candidates)]
+        chosen += [(row, weight(row, wanted), column) for row in best]
     return chosen
 
 
-def quickly(asked, table, size):
-    found = (array.tolist() for array in retrieve(pack_questions(asked), table, size))
+def quickly(asked, table, size, first="candidates"):
+    found = (array.tolist() for array in retrieve(pack_questions(asked), table, size, first))
     return [[fact for fact in zip(*row, strict=True) if fact[0] >= 0] for row in zip(*found, strict=True)]
 
 
 @settings(max_examples=200)
-@given(clozes, facts, st.integers(0, 40))
-def test_equals_the_slow_version(asked, table, size):
-    assert quickly(asked, collect(table), size) == [slowly(cloze, lemmas_of(table), size) for cloze in asked]
+@given(clozes, facts, st.integers(0, 40), st.sampled_from(["candidates", "question"]))
+def test_equals_the_slow_version(asked, table, size, first):
+    table = collect(table)  # which drops repeats
+    expected = [slowly(cloze, lemmas_of(table), size, first) for cloze in asked]
+    assert quickly(asked, table, size, first) == expected
 
 
 def test_equals_the_slow_version_on_conceptnet(real_data):

@@ -15,6 +15,7 @@ from ..data.files import write_text
 
 # %% ../../nbs/answers/02_answer.ipynb #d4b1c4f5
 Grid = tuple[str, list[list[str]]]  # a caption, and rows under a header
+_FACT = "{subject} - {relation} - {object}"
 
 
 def _moved(trial: dict[str, Any], answer: str) -> str:
@@ -28,15 +29,20 @@ def _grids(answer: str, scores: dict[str, float], evidence: dict[str, Any]) -> l
     if tried := [fact for fact in evidence.get("facts", []) if fact["removed"]]:
         rows = [["Fact", "Attention", f"Without it, P({answer}) moves by"]]
         for fact in tried:
-            words = "{subject} - {relation} - {object}".format(**fact)
-            rows.append([words, f"{fact['attention']:.1%}", _moved(fact["removed"], answer)])
+            rows.append([_FACT.format(**fact), f"{fact['attention']:.1%}", _moved(fact["removed"], answer)])
         rows.append([f"All {len(evidence['facts'])} in the memory", "100.0%", _moved(evidence["no_facts"], answer)])
         grids.append(("The facts with most attention", rows))
+    elif facts := evidence.get("facts"):
+        caption = f"Without the facts in its prompt, P({answer}) moves by {_moved(evidence['no_facts'], answer)}"
+        grids.append((caption, [["Fact"], *([_FACT.format(**fact)] for fact in facts)]))
     if statements := {one["option"]: one for one in evidence.get("statements", [])}:
         rows = [["Statement", "Linguistic", "RTE", "β"]]
         for one in map(statements.__getitem__, ranked):
             rows.append([one["statement"], *(f"{one[name]:.2f}" for name in ("linguistic", "rte", "beta"))])
         grids.append((f"Against the likeliest sentence: {evidence['sentence']}", rows))
+    if judged := [statements[one] for one in ranked if "entailed" in statements.get(one, {})]:
+        rows = [[one["statement"], f"{one['entailed']:.1%}", one["premise"]] for one in judged]
+        grids.append(("The pretrained judge", [["Statement", "Follows", "From"], *rows]))
     return grids
 
 

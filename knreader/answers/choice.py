@@ -15,22 +15,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from .answer import Answer
-from .cloze import unknown_words
-from .typed import Span, Typed, spans_of, tidy, uncased
+from .typed import Span, Typed, spans_of, tidy, uncased, unknown_words
 from ..data.cache import Arrays
 from ..data.files import InputError
 from ..data.mctest import Choice, Story
 from ..data.sample import SAMPLE_READER_NOTICE
-from ..data.text import BRACKETS, Sentence, split_sentences
+from ..data.text import Sentence, split_sentences, written
 from ..mctest.baselines import pick, window_terms
 from ..mctest.evaluation import UNTRAINED, answer, find_choice_reader
 from ..mctest.items import Item, make_items
 from ..mctest.joint import Joint
 from ..mctest.parsing import parse
 from ..mctest.words import story_sentences
+from ..pretrained.entailment import find_judge, pairs_of
 
 # %% ../../nbs/answers/04_choice.ipynb #ec316197
 def _names(story: Typed) -> set[str]:
@@ -64,11 +64,8 @@ def recased(story: Typed, question: str, options: Sequence[str]) -> Story:
     return Story("", _capitalised(story.text, names, starts), (choice,))
 
 # %% ../../nbs/answers/04_choice.ipynb #d4e194f0
-_WRITTEN = {name: mark for mark, name in BRACKETS.items()} | {"``": '"', "''": '"', "`": "'"}
-
-
 def _written(tokens: Sentence) -> str:
-    text = re.sub(r" (?=[,.;:!?)]|n't|'(s|d|m|ll|re|ve)\b)", "", " ".join(_WRITTEN.get(one, one) for one in tokens))
+    text = written(tokens)
     return text[:1].upper() + text[1:]
 
 
@@ -80,6 +77,10 @@ def _evidence(story: Typed, options: Sequence[str], item: Item, reading: Arrays)
         | {name: float(reading[name][best, n]) for name in ("linguistic", "rte", "beta")}
         for option, n in zip(options, np.argsort(item.order), strict=True)
     ]
+    if "odds" in reading:
+        pairs = pairs_of(item, reading)
+        for statement, n in zip(statements, np.argsort(item.order), strict=True):
+            statement |= {"premise": pairs[n][0], "entailed": float(expit(reading["odds"][n]))}
     marks = [{"start": start, "end": end, "weight": w} for (start, end), w in zip(spans, weights, strict=True)]
     return {"attention": marks, "sentence": story.text[slice(*spans[best])], "statements": statements}
 
@@ -106,12 +107,14 @@ def choose(story: Typed, question: str, given: Sequence[str], model: str) -> Ans
         scores = softmax(window_terms([asked])[0] @ UNTRAINED[model.lower()])
         evidence |= {"attention": [], "sentence": None, "statements": []}
     else:
-        saved = find_choice_reader(model, torch.device("cpu"))
+        judge = find_judge(model, cpu := torch.device("cpu"))
+        saved = find_choice_reader("as-rte" if judge else model, cpu)
         [item] = make_items([asked := recased(story, question, options)])
         [reading], reader = answer(saved, [item]), saved.part("as-rte")
         assert isinstance(reader, Joint)
         notes += unknown_words(story.tokens, reader.selector.matcher.words)
         notes += [SAMPLE_READER_NOTICE] * (saved.kind == "sample")
+        [reading] = judge.read([item], [reading]) if judge else [reading]
         scores = reading["answers"][np.argsort(item.order)]
         evidence |= _evidence(story, options, item, reading)
     best = options[pick(scores, asked.questions[0].options)]

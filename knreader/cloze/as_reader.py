@@ -36,6 +36,7 @@ def attention_sum(
 class Reading:
     "What a reader made of a batch."
 
+    states: Tensor  # (reads, 2 * hidden): each blank, then each mention, before any knowledge
     terms: Tensor  # (questions, interactions, mentions): the weighted terms that add up to each mention's logit
     query_attention: Tensor | None = None  # (questions, facts)
     mention_attention: Tensor | None = None  # (questions, mentions, facts)
@@ -71,7 +72,7 @@ class ASReader(nn.Module):
         "The logit of every mention."
         states = self.bigru(*self.embed([batch.text])[0], batch.text.layout)
         blank = torch.arange(len(batch.answer), device=states.device)[:, None]
-        return Reading(dots(states, blank, states, batch.mention))
+        return Reading(states, dots(states, blank, states, batch.mention))
 
     def forward(self, batch: Batch) -> Tensor:  # (questions, candidates): log-probabilities
         return attention_sum(self.read(batch).terms.sum(1), batch.candidate, self.config.pooling)

@@ -47,6 +47,7 @@ class Batch:
     candidate: Tensor  # (questions, candidates, mentions): true where the mention is that candidate
     answer: Tensor  # (questions,)
     memory: Memory | None  # None if no question has a fact
+    counts: Array  # (questions,): how many mentions each has, on the host
 
 # %% ../../nbs/cloze/04_batches.ipynb #a1bfc030
 class Batcher:
@@ -100,7 +101,7 @@ class Batcher:
         columns = torch.arange(questions.candidates.shape[1], device=self.device)
         candidate = upload(owner, self.device)[:, None] == columns[:, None]
         text, answer = Text(self._words(windows), layout), upload(questions.answer[rows], self.device)
-        return Batch(text, upload(mention, self.device), candidate, answer, self._memory(rows))
+        return Batch(text, upload(mention, self.device), candidate, answer, self._memory(rows), counts)
 
 # %% ../../nbs/cloze/04_batches.ipynb #6812dc1f
 class Renaming(Batcher):

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .additions import new_reader
 from .as_reader import ASReader
 from .config import configure
 from .dataset import Vocabulary, nest, part
-from .knreader import new_reader
 from ..data.cache import Arrays, from_array, load_arrays, save_arrays, to_array
 from ..data.files import InputError
 

@@ -37,6 +37,11 @@ class Config:
     start: str = setting("sum", "Eq. 13 starts as the sum of its terms, or as their mean", "sum", "mean")
     control: str = setting("none", "Spoil the facts, to see what they were worth", "none", "rewired", "borrowed")
 
+    matching: str = setting("none", "Tell each mention how its words match the question's", "none", "features")
+    rereading: str = setting("none", "Read the mentions again, gated by the question", "none", "gated")
+    mixing: str = setting("fixed", "Keep gamma, or let a gate move it for each word", "fixed", "learned")
+    retrieval: str = setting("candidates", "Whose words rank a fact highest", "candidates", "question")
+
     hidden: int = setting(256, "Width of each direction of the GRU", within=(1, 2048))
     embedding: int = setting(100, "Width of a word vector", within=(1, 1024))
     dropout: float = setting(0.2, "Share of a word vector that is dropped in training", within=(0, 0.95))
@@ -44,6 +49,7 @@ class Config:
     rename: float = setting(0.0, "Share of names that get a random spare vector in each step", within=(0, 1))
     pooling: str = setting("logits", "What is summed over a candidate's mentions", "logits", "probabilities")
 
+    share: float = setting(1.0, "Share of the training questions to keep", within=(0.001, 1))
     reach: int = setting(1, "Sentences whose questions share a training story", within=(1, 20))
     batch: int = setting(64, "Questions in a step", within=(1, 4096))
     rate: float = setting(0.001, "Adam's learning rate", within=(0, 1))
@@ -77,7 +83,7 @@ PRESETS["smoke"] = PRESETS["cpu"] | {"hidden": 16, "embedding": 16, "batch": 32,
 
 # %% ../../nbs/cloze/01_config.ipynb #4504ed07
 _NO_KNOWLEDGE: dict[str, Any] = {"facts": 0, "interactions": "ctx-ctx"} | {
-    name: getattr(Config, name) for name in ("source", "memory", "gamma", "start", "control")
+    name: getattr(Config, name) for name in ("source", "memory", "gamma", "start", "control", "mixing", "retrieval")
 }
 
 

@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .additions import new_reader
 from .as_reader import ASReader
 from .batches import Batcher, Renaming, training_rows
 from .checkpoints import Trained, as_arrays, as_tensors
 from .config import Config
 from .dataset import Dataset, Split, Vocabulary, nest, part, training_vocabulary
-from .knreader import new_reader
 from .scoring import correctness
 from ..data.cache import Arrays, from_array, load_arrays, save_arrays, to_array
 from ..data.files import InputError

@@ -45,6 +45,10 @@ def checked(config: Any, name: str, value: object) -> Any:
         chosen = [part.strip() for part in str(value).lower().split(",")]
         refuse_unknown(chosen, rules["choices"], name.removesuffix("s"))
         return ",".join(choice for choice in rules["choices"] if choice in chosen)
+    if not rules["choices"]:
+        if isinstance(value, str) and value.strip():
+            return value.strip()
+        raise InputError(f"{name} must be a name, not {value!r}")
     if matches := [choice for choice in rules["choices"] if choice.lower() == str(value).lower()]:
         return matches[0]
     raise InputError(f"{name} must be one of {', '.join(rules['choices'])}, not {value!r}")

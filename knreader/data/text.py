@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Sentence', 'BLANK', 'ABBREVIATIONS', 'BRACKETS', 'plain', 'without_licence', 'tokenize', 'split_sentences',
-           'sentences']
+           'sentences', 'written']
 
 # %% ../../nbs/data/06_text.ipynb #203be4fd
 import re
@@ -81,3 +81,17 @@ def split_sentences(tokens: Iterable[str]) -> list[Sentence]:
 def sentences(text: str) -> list[Sentence]:
     "The sentences of a story or a book."
     return split_sentences(tokenize(without_licence(text)))
+
+# %% ../../nbs/data/06_text.ipynb #e948af94
+_WRITTEN = {name: mark for mark, name in BRACKETS.items()} | {"``": '"', "''": '"', "`": "'"}
+_OPENERS = {"``", "`", "-LRB-", "-LSB-", "-LCB-"}
+_ATTACHED = {mark.lower() for mark in _CLOSERS} | set(", ; : ... n't 's 'd 'm 'll 're 've".split())
+
+
+def written(tokens: Iterable[str]) -> str:
+    "Tokens as text."
+    parts, glued = [], True
+    for token in tokens:
+        parts += ["" if glued or token.lower() in _ATTACHED else " ", _WRITTEN.get(token, token)]
+        glued = token in _OPENERS
+    return "".join(parts)

@@ -97,7 +97,7 @@ def _choose(index: Index, level: Array, candidates: list[int], share: int) -> di
     return chosen
 
 
-def retrieve(questions: Questions, facts: Facts, size: int) -> tuple[Array, Array, Array]:
+def retrieve(questions: Questions, facts: Facts, size: int, first: str = "candidates") -> tuple[Array, Array, Array]:
     "Each question's facts as rows of `facts`, their weights, and their candidates. All are padded with -1."
     index = Index(facts)
     number = np.array([index.number(word) for word in questions.words])
@@ -109,6 +109,8 @@ def retrieve(questions: Questions, facts: Facts, size: int) -> tuple[Array, Arra
         candidates = number[questions.candidates[n][questions.candidates[n] >= 0]]
         story, question = (counts[questions.span(window[n])] for window in (questions.story, questions.question))
         level[story], level[question], level[candidates] = 2, 3, 4
+        if first == "question":
+            level[question[level[question] == 3]] = 5
         if chosen := _choose(index, level, candidates.tolist(), size // len(candidates)):
             rows[n, : len(chosen)] = list(chosen)
             weights[n, : len(chosen)], columns[n, : len(chosen)] = zip(*chosen.values(), strict=True)

@@ -16,7 +16,7 @@ from ..data.cache import Arrays, cached, digest, from_array
 from ..data.progress import say
 from .facts import Facts, select
 from .retrieval import Index, lemma
-from .tables import load_facts
+from .tables import WORTH_CACHING, load_facts
 
 # %% ../../nbs/knowledge/06_shelf.ipynb #83a380c0
 def _indexed(path: Path, source: str, whole: bool) -> Arrays:
@@ -28,7 +28,7 @@ def _indexed(path: Path, source: str, whole: bool) -> Arrays:
         say(f"Indexing {path.name}. This is done once.")
         return make()
 
-    if not path.is_file() or (status := path.stat()).st_size < 200_000:
+    if not path.is_file() or (status := path.stat()).st_size < WORTH_CACHING:
         return make()
     file = str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return cached("shelves", digest(1, version("simplemma"), file, source, whole), announced)

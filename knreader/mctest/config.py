@@ -16,7 +16,7 @@ from ..data.sources import KINDS
 # %% ../../nbs/mctest/01_config.ipynb #c3f3b2f5
 EXTRAS = ("matches", "trust", "pronouns", "neighbours", "windows", "negation")
 BASELINES = ("sliding-window", "window-distance", "window-rte")
-MODELS = dict.fromkeys(("as-rte", *BASELINES), "MCTest") | {"teacher": "WikiQA", "entailment": "SNLI"}
+MODELS = dict.fromkeys(("as-rte", "pretrained", *BASELINES), "MCTest") | {"teacher": "WikiQA", "entailment": "SNLI"}
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,12 @@ class ChoiceConfig:
     statements: str = setting("ours", "Made by our rules, or by MCTest's authors", "ours", "official")
     extras: str = setting("none", "Additions to the slides' system, between commas", "none", *EXTRAS, several=True)
     folds: int = setting(0, "Cross-validate by story over train and dev; 0 doesn't", within=(0, 20))
+    encoder: str = setting("none", "What `pretrained` starts from: a model hub's name, or a folder")
 
     hidden: int = setting(48, "Width of the recurrent network", within=(1, 2048))
     embedding: int = setting(50, "Width of a word vector", within=(1, 1024))
     dropout: float = setting(0.2, "Share of a word vector that is dropped in training", within=(0, 0.95))
-    batch: int = setting(8, "Stories, WikiQA questions or SNLI pairs in a step", within=(1, 4096))
+    batch: int = setting(8, "Stories, questions or SNLI pairs in a step", within=(1, 4096))
     rate: float = setting(0.01, "Adam's learning rate, which falls to zero", within=(0, 1))
     decay: float = setting(0.0001, "The weight of the L2 penalty", within=(0, 1))
     epochs: int = setting(8, "Passes over the training data, of at most 60,000 examples each", within=(1, 1000))
@@ -54,8 +55,10 @@ class ChoiceConfig:
 _RECIPES: dict[str, dict[str, Any]] = {
     "teacher": {"hidden": 64, "dropout": 0.2, "batch": 16, "rate": 0.004, "decay": 0.0, "epochs": 8},
     "entailment": {"hidden": 96, "dropout": 0.1, "batch": 128, "rate": 0.004, "decay": 0.0, "epochs": 8},
+    "pretrained": {"encoder": "cross-encoder/nli-deberta-v3-xsmall", "rate": 0.001, "decay": 0.0, "epochs": 1},
 }
 _SMOKE = {"hidden": 8, "embedding": 8, "batch": 4, "epochs": 2}
+_OWN_NETWORKS_ONLY = ("extras", "hidden", "embedding", "dropout")
 _JOINT_ONLY = ("eta", "beta", "imitation", "refit", "evidence", "statements", "folds")
 
 
@@ -70,6 +73,11 @@ def configure_choice(preset: str = "auto", **settings: Any) -> ChoiceConfig:
     extras = [one for one in given.get("extras", "").split(",") if one in (EXTRAS if model == "as-rte" else EXTRAS[:1])]
     values: dict[str, Any] = _RECIPES.get(model, {}) | (_SMOKE if preset == "smoke" else {}) | given
     values |= {"extras": ",".join(extras) or "none"}
+    if model == "pretrained":
+        values = {name: value for name, value in values.items() if name not in _OWN_NETWORKS_ONLY}
+        values |= {"encoder": "toy"} if preset == "smoke" and "encoder" not in given else {}
+    else:
+        values.pop("encoder", None)
     if model in BASELINES:
         values = {name: value for name, value in given.items() if name in ("model", "data")}
     elif model != "as-rte":

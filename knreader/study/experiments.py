@@ -29,9 +29,12 @@ class Row:
     view: str = "full"  # which of the run's scores
     against: "Row | None" = None  # what its gain is measured from
     seeds: int = 0  # how many the study runs, if not by the rule below
+    shrink: int = 1  # what the preset's budget is divided by
 
     def config(self, preset: str, **more: Any) -> AnyConfig:
         "The settings of one of its runs."
+        if self.shrink > 1:
+            more |= {name: getattr(configure(preset), name) // self.shrink for name in ("budget", "validate_every")}
         return configure_any(preset, task=self.task, **self.settings, **more)
 
 

@@ -19,18 +19,27 @@ from ..data.cache import Array, Arrays, cached, checksum, digest, lock
 from ..data.files import InputError
 from ..data.mctest import Story, answer_file, read_mctest, read_scores
 from ..data.progress import say
-from ..data.sources import SPLITS, choice_source, companions, overall, resolve, vector_source
+from ..data.sources import SPLITS, Source, choice_source, companions, overall, resolve, vector_source
 from ..data.vectors import NO_VECTORS, Vectors, load_vectors
 from ..mctest.baselines import credit, fit_weights, window_terms
 from ..mctest.checkpoints import Network, Saved, load_networks, save_networks
 from ..mctest.config import BASELINES, ChoiceConfig, configure_choice
 from ..mctest.entailment import Entailment, entailed, judge, load_pairs, train_entailment
+from ..mctest.evaluation import SHIPPED, answer, find_choice_reader
 from ..mctest.fitting import weights_of
 from ..mctest.items import Item, load_items, parser_key
 from ..mctest.joint import Desk, Joint, item_pool, new_joint, train_joint
 from ..mctest.matcher import Ranker, Texts
 from ..mctest.teacher import load_candidates, pool_of, train_teacher
-from .mctest_scores import cases_of, item_scores, plain_scores, story_scores, teacher_scores
+from ..pretrained.entailment import Judge, find_judge, fine_tune, save_judge
+from knreader.study.mctest_scores import (
+    cases_of,
+    item_scores,
+    judged_scores,
+    plain_scores,
+    story_scores,
+    teacher_scores,
+)
 from .records import Record, Scores, run_name, write_record
 from .runs import finished, machine
 
@@ -63,7 +72,9 @@ def choice_provenance(config: ChoiceConfig) -> tuple[dict[str, str], dict[str, s
     more = {name: list(map(answer_file, one.paths)) if config.task == "MCTest" else [] for name, one in sources.items()}
     if suffix := _suffix(config):
         more = {split: [*more[split], *companions(sources[split].paths, suffix)] for split in SPLITS}
-    if config.model not in BASELINES:
+    if config.model == "pretrained":
+        sources["the small reader's SNLI"] = Source("stand-in", (SHIPPED,))
+    elif config.model not in BASELINES:
         sources["vectors"] = vector_source(data)
     sources |= {f"{other.task} training": choice_source(other.task, "train", data) for other in externals(config)}
     return {n: one.kind for n, one in sources.items()}, {
@@ -224,12 +235,31 @@ class _Joint(_Run):
             training["folds"].append(progress)
         return item_scores(items, [held_out[n] for n in range(len(items))]), {}
 
+# %% ../../nbs/study/17_mctest_runs.ipynb #f1c06fc6
+class _Pretrained(_Run):
+    def read(self, split: str) -> tuple[list[Item], list[Arrays]]:
+        items = [item for path in self.paths(split) for item in load_items(path)]
+        return items, answer(find_choice_reader("as-rte", self.device), items)
+
+    def train(self) -> dict[str, Any]:
+        judge = Judge(self.config, self.device)
+        progress = fine_tune(judge, *self.read("train"), self.home / "resume.safetensors")
+        save_judge(self.home / "model.safetensors", judge)
+        return progress
+
+    def score(self, split: str, training: dict[str, Any]) -> tuple[Scores, dict[str, Any]]:
+        if not (judge := find_judge(str(self.home), self.device)):
+            raise InputError(f"{self.home}: the checkpoint is gone; delete this folder to train the run again")
+        items, readings = self.read(split)
+        return judged_scores(items, judge.read(items, readings)), {}
+
 # %% ../../nbs/study/17_mctest_runs.ipynb #20a6cdc6
 def run_choice(config: ChoiceConfig, folder: Path, device: torch.device, test: bool = False) -> Record:
     "Do whatever is left of a run, under `folder`."
     kinds, origins = choice_provenance(config)
     home, kind = folder / run_name(config, origins), overall(set(kinds.values()))
-    runner = {"teacher": _Teacher, "entailment": _Entailment, "as-rte": _Joint}.get(config.model, _Baseline)
+    runners = {"teacher": _Teacher, "entailment": _Entailment, "as-rte": _Joint, "pretrained": _Pretrained}
+    runner = runners.get(config.model, _Baseline)
     run = runner(replace(config, data=resolve(config.data, "mctest")), home, device, kind)
     with lock(home / "record.json"), torch.random.fork_rng([device] if device.type == "cuda" else []):
         if not (record := finished(home / "record.json")):

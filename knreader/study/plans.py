@@ -17,6 +17,7 @@ from typing import Any
 from ..data.files import InputError, read_text
 from ..data.settings import refuse_unknown
 from .experiments import EXPERIMENTS, runs_of
+from .further import FURTHER
 from .mctest_experiments import MCTEST_EXPERIMENTS
 from .records import AnyConfig, configure_any
 
@@ -51,7 +52,7 @@ def _plan(given: dict[str, Any]) -> Plan:
             wanted = {str: "a name", list: "a list", int: "a whole number from 1 to 100", bool: "true or false"}
             raise InputError(f"{key} must be {wanted[_TYPES[key]]}, not {value!r}")
     shared = {"preset": given.get("preset", "auto"), "data": given.get("data", "auto")}
-    known = EXPERIMENTS | MCTEST_EXPERIMENTS
+    known = EXPERIMENTS | MCTEST_EXPERIMENTS | FURTHER
     refuse_unknown(names := list(map(str, given.get("experiments", []))), known, "experiment")
     runs = runs_of([row for name in names for row in known[name].rows], seeds=given.get("seeds"), **shared)
     runs += [config for settings in given.get("runs", []) for config in _grid(settings, shared)]
@@ -62,7 +63,7 @@ def _plan(given: dict[str, Any]) -> Plan:
 
 def read_plan(plan: str) -> Plan:
     "A shipped plan by its name, or any other by its path."
-    path = PLANS / f"{plan}.toml" if plan in ("cpu", "paper", "mctest") else Path(plan)
+    path = PLANS / f"{plan}.toml" if plan in ("cpu", "paper", "mctest", "further") else Path(plan)
     text = read_text(path)
     try:
         return _plan(tomllib.loads(text))

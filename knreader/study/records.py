@@ -56,6 +56,7 @@ class Scores:
     position: Array
     right: dict[str, Array]
     marks: dict[str, Array] = field(default_factory=dict)
+    chances: Array | None = None  # (questions, candidates): probabilities in 255ths, the right answer's first
 
     @property
     def accuracy(self) -> float:
@@ -81,13 +82,20 @@ class Record:
         return "test" in self.scores or (isinstance(self.config, ChoiceConfig) and self.config.folds > 0)
 
 # %% ../../nbs/study/01_records.ipynb #225c3186
-def _encode(array: Array) -> str:
-    raw = np.packbits(array) if array.dtype == bool else np.diff(array, prepend=0).astype("<i4")
+def _deflated(raw: Array) -> str:
     return base64.b64encode(zlib.compress(raw.tobytes(), 9)).decode()
 
 
+def _inflated(text: str, dtype: str) -> Array:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype)
+
+
+def _encode(array: Array) -> str:
+    return _deflated(np.packbits(array) if array.dtype == bool else np.diff(array, prepend=0).astype("<i4"))
+
+
 def _decode(text: str, size: int, bits: bool) -> Array:
-    raw = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8 if bits else "<i4")
+    raw = _inflated(text, "u1" if bits else "<i4")
     if len(raw) != (-(-size // 8) if bits else size):
         raise ValueError("wrong length")
     return np.unpackbits(raw, count=size).astype(bool) if bits else raw.cumsum()
@@ -109,15 +117,15 @@ def _row_from_json(value: str | dict[str, str], size: int) -> Array:
 def _scores_to_json(scores: Scores) -> dict[str, Any]:
     bits = {key: {name: _row_to_json(row) for name, row in getattr(scores, key).items()} for key in ("right", "marks")}
     places = {"books": scores.books, "book": _encode(scores.book), "position": _encode(scores.position)}
-    return (
-        {"questions": len(scores.book), "accuracy": scores.accuracy, "fingerprint": scores.fingerprint} | places | bits
-    )
+    about = {"questions": len(scores.book), "accuracy": scores.accuracy, "fingerprint": scores.fingerprint}
+    return about | places | bits | ({} if scores.chances is None else {"chances": _deflated(scores.chances)})
 
 
 def _scores_from_json(value: dict[str, Any]) -> Scores:
     book, position = (_decode(value[key], value["questions"], bits=False) for key in ("book", "position"))
     right, marks = ({n: _row_from_json(row, len(book)) for n, row in value[k].items()} for k in ("right", "marks"))
-    scores = Scores(value["fingerprint"], value["books"], book, position, right, marks)
+    chances = _inflated(value["chances"], "u1").reshape(len(book), -1) if "chances" in value else None
+    scores = Scores(value["fingerprint"], value["books"], book, position, right, marks, chances)
     if scores.accuracy != value["accuracy"]:
         raise ValueError("the accuracy does not follow from the questions")
     return scores

@@ -15,16 +15,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import knreader
+from ..cloze.additions import SecondLook
 from ..cloze.batches import Batcher
 from ..cloze.checkpoints import Trained, load_checkpoint, save_checkpoint
 from ..cloze.config import Config
 from ..cloze.dataset import Dataset, Split, borrowed
 from ..cloze.scoring import correctness, probabilities
 from ..cloze.training import fit, precision_of
-from ..data.cache import checksum, lock
+from ..data.cache import Array, checksum, lock
 from ..data.files import InputError
 from ..data.progress import say
 from ..kernels.native import release_memory
@@ -64,10 +66,14 @@ def machine(device: torch.device) -> dict[str, Any]:
 
 # %% ../../nbs/study/02_runs.ipynb #2f831c47
 def _analysed(config: Config) -> bool:
-    usual = all(
-        getattr(config, name) == getattr(Config, name) for name in ("facts", "source", "memory", "interactions")
-    )
-    return usual and config.control != "borrowed"
+    usual = "facts source memory interactions matching rereading mixing retrieval share".split()
+    return all(getattr(config, name) == getattr(Config, name) for name in usual) and config.control != "borrowed"
+
+
+def _chances(table: Array, answer: Array) -> Array:
+    columns = (answer[:, None] + np.arange(table.shape[1])) % table.shape[1]
+    rounded: Array = np.round(255 * np.take_along_axis(table, columns, 1)).astype(np.uint8)
+    return rounded
 
 
 def _score(trained: Trained, split: Split, device: torch.device, valid: bool) -> tuple[Scores, dict[str, Any]]:
@@ -82,7 +88,8 @@ def _score(trained: Trained, split: Split, device: torch.device, valid: bool) ->
         marks = evidence.marks(reader, batcher, views)
         cases = evidence.cases(reader, batcher, views) if (config.seed, config.control) == (1, "none") else {}
     release_memory()
-    return Scores(checksum(asked.to_arrays()), asked.books, asked.book, asked.position, right, marks), cases
+    chances = _chances(views["full"], asked.answer) if isinstance(reader, SecondLook) else None
+    return Scores(checksum(asked.to_arrays()), asked.books, asked.book, asked.position, right, marks, chances), cases
 
 # %% ../../nbs/study/02_runs.ipynb #d45e3588
 def _train(name: str, config: Config, dataset: Dataset, home: Path, device: torch.device, deadline: float) -> Record:
