@@ -39,6 +39,7 @@ BEST = {
     task: _added("AS Reader with both", task, model="as-reader", matching="features", rereading="gated")
     for task in BASELINE
 }
+_KNOWING = _added("KnReader", "CN")
 _STRONGER_ROWS = (
     _PLAIN["NE"],
     _added("AS Reader with match features", "NE", model="as-reader", matching="features"),
@@ -46,9 +47,9 @@ _STRONGER_ROWS = (
     BEST["NE"],
     _PLAIN["CN"],
     BEST["CN"],
-    _added("KnReader", "CN"),
-    _added("KnReader with a learned gate", "CN", mixing="learned"),
-    _added("KnReader, question first", "CN", retrieval="question"),
+    _KNOWING,
+    Row("KnReader with a learned gate", "CN", {"mixing": "learned"}, against=_KNOWING, seeds=3),
+    Row("KnReader, question first", "CN", {"retrieval": "question"}, against=_KNOWING, seeds=3),
 )
 STRONGER = Experiment("stronger", "Stronger small readers", _STRONGER_ROWS)
 

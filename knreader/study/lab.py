@@ -70,10 +70,10 @@ class Lab:
         self.workspace.check(self.data)
 
     @staticmethod
-    def count(name: str, value: object) -> int:
+    def count(name: str, value: object, most: int = 100) -> int:
         "A parameter that counts something."
-        if type(value) is not int or not 1 <= value <= 100:
-            raise InputError(f"{name} must be a whole number from 1 to 100, not {value!r}")
+        if type(value) is not int or not 1 <= value <= most:
+            raise InputError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
         return value
 
     def run(self, experiment: Experiment) -> Results:

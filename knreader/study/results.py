@@ -21,14 +21,19 @@ from .records import AnyConfig, Record, Scores, read_record, study_of
 from .statistics import Estimate, estimate
 
 # %% ../../nbs/study/06_results.ipynb #76374dd6
+_ALL = slice(None)
+
+
 def _key(config: AnyConfig) -> AnyConfig:
     return replace(config, seed=0, data="auto")
 
 
-def _estimate(values: Iterable[Array], scores: list[Scores], row: Row) -> Estimate | None:
+def _estimate(values: Iterable[Array], scores: list[Scores], row: Row, among: Array | slice) -> Estimate | None:
     if len({one.fingerprint for one in scores}) > 1:
         raise InputError(f"the runs for {row.label!r} on {row.task} were scored on different questions")
-    return estimate(np.stack(list(values)), scores[0].book, scores[0].position) if scores else None
+    if not scores or not len(book := scores[0].book[among]):
+        return None
+    return estimate(np.stack(list(values))[:, among], book, scores[0].position[among])
 
 
 class Results:
@@ -50,21 +55,20 @@ class Results:
         "A row's scores on a split, by seed."
         return {seed: record.scores[split] for seed, record in self.runs(row).items() if split in record.scores}
 
-    def accuracy(self, row: Row, split: str) -> Estimate | None:
-        "A row's accuracy, if it has been run."
+    def accuracy(self, row: Row, split: str, among: Array | slice = _ALL) -> Estimate | None:
+        "A row's accuracy, if it has been run. `among` picks some of the questions."
         scores = list(self.scores(row, split).values())
-        return _estimate([one.right[row.view] for one in scores], scores, row)
+        return _estimate([one.right[row.view] for one in scores], scores, row, among)
 
-    def gain(self, row: Row, other: Row | None, split: str) -> Estimate | None:
+    def gain(self, row: Row, other: Row | None, split: str, among: Array | slice = _ALL) -> Estimate | None:
         "One row's accuracy less another's, over the seeds that both have."
         if other is None:
             return None
         ours, theirs = self.scores(row, split), self.scores(other, split)
         seeds = [seed for seed in ours if seed in theirs]
         scores = [side[seed] for side in (ours, theirs) for seed in seeds]
-        return _estimate(
-            (ours[s].right[row.view].astype(int) - theirs[s].right[other.view] for s in seeds), scores, row
-        )
+        differences = (ours[s].right[row.view].astype(int) - theirs[s].right[other.view] for s in seeds)
+        return _estimate(differences, scores, row, among)
 
 # %% ../../nbs/study/06_results.ipynb #2f80a741
 _PARTS = {"train": "training", "valid": "validation", "test": "test"}

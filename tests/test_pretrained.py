@@ -1,0 +1,80 @@
+"""`lm` and `pretrained` from the command line: with toy models, and with the real ones on request."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import ROOT, needs_spacy, shell
+from scipy.special import logit, softmax
+
+from knreader.ask import ask
+from knreader.data.sources import SAMPLE
+from knreader.data.text import tokenize
+from knreader.study.further import TUNED
+from knreader.study.mctest_tables import part
+from knreader.study.results import load_results
+
+STORY = "A fox came to the barn, where a hen slept. The dog woke, and chased the fox."
+QUESTION, CANDIDATES = "The ___ laid an egg.", "fox,hen,dog"
+CHOICE, OPTIONS = "Who chased the fox?", ["The hen", "The dog", "A cat"]
+downloads = pytest.mark.skipif(not os.environ.get("KNREADER_TEST_DOWNLOADS"), reason="needs KNREADER_TEST_DOWNLOADS=1")
+
+
+def test_without_the_extra_only_these_two_are_refused(cli, monkeypatch):
+    Path("story.txt").write_text(STORY)
+    blocked = "import sys; sys.modules['transformers'] = None; import knreader.study.report, knreader.ask as a"
+    assert shell(sys.executable, "-c", f"{blocked}; a.ask({STORY!r}, {QUESTION!r})").status == 0
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert cli("ask", "story.txt", "--question", QUESTION, "--model", "lm").refused("[pretrained]")
+    options = [word for option in OPTIONS for word in ("--option", option)]
+    assert cli("ask", "story.txt", "--question", CHOICE, *options, "--model", "pretrained").refused("[pretrained]")
+
+
+def test_a_language_model_shows_what_its_facts_changed(cli):
+    Path("facts.csv").write_text("hen,CapableOf,lay eggs\nowl,AtLocation,oak\n")
+    bare, told = (ask(STORY, QUESTION, CANDIDATES, model="lm:toy", kb=kb) for kb in (None, "facts.csv"))
+    assert [fact["subject"] for fact in told.evidence["facts"]] == ["hen"] and "lay eggs" in str(told)
+    change = bare.scores[told.answer] - told.scores[told.answer]
+    assert change and told.evidence["no_facts"] == {"answer": bare.answer, "change": pytest.approx(change)}
+    assert ask(STORY.upper(), QUESTION, "dog,hen,fox", model="lm:toy").scores == bare.scores
+
+    Path("one.txt").write_text(
+        f"1 {' '.join(tokenize(STORY.lower()))}\n2 the XXXXX laid an egg .\then\t\tdog|fox|hen\n"
+    )
+    assert json.loads(cli("evaluate", "one.txt", "--model", "lm:toy", "--json").out)["predictions"] == [bare.answer]
+
+
+def test_a_language_model_reads_the_end_of_a_long_story():
+    first, second = (
+        ask(start + f" {STORY}" * 200, QUESTION, CANDIDATES, model="lm:toy") for start in ("Ha.", "Oh no.")
+    )
+    assert first.scores == second.scores
+
+
+@needs_spacy
+def test_a_tuned_judge_is_used_by_its_folder(cli):
+    record = json.loads(cli("train", "--model", "pretrained", "--json").out)
+    folder, valid = f"runs/{record['name']}", SAMPLE / "choice" / "sample.dev.tsv"
+    found = json.loads(cli("evaluate", valid, "--model", folder, "--json").out)
+    assert record["config"]["encoder"] == "toy" and found["accuracy"] == record["scores"]["valid"]["accuracy"]
+
+    small, both = (ask(STORY, CHOICE, options=OPTIONS, model=model) for model in ("as-rte", folder))
+    odds = logit([one["entailed"] for one in both.evidence["statements"]])
+    assert list(both.scores.values()) == pytest.approx(softmax(odds + np.log(list(small.scores.values()))), abs=1e-5)
+    assert "chased" in both.evidence["statements"][1]["premise"] and "The pretrained judge" in str(both)
+
+
+@downloads
+def test_gpt2_knows_who_barks():
+    assert ask(STORY, "The ___ barked.", CANDIDATES, model="lm").answer == "dog"
+
+
+@downloads
+@needs_spacy
+def test_the_shipped_judge_is_the_published_run(cli, real_data):
+    found = json.loads(cli("evaluate", real_data("mc160.dev.tsv"), "--model", "pretrained", "--json").out)
+    published = part(load_results(ROOT / "results", "cpu", "mctest"), TUNED, "valid", "MC160").each[0]
+    assert 100 * found["accuracy"] == pytest.approx(published, abs=1)
