@@ -65,7 +65,7 @@ def with_facts(
 def thinned(split: Split, share: float, seed: int) -> Split:
     "A share of the questions, with their facts."
     rows = np.sort(training_order(split.questions.story, seed, 0)[: max(1, round(share * len(split)))])
-    return Split(split.questions.take(rows), split.facts, split.memory[rows]).compact()
+    return Split(split.questions.take(rows), split.facts, split.memory[rows])
 
 # %% ../../nbs/cloze/03_prepare.ipynb #67bf2ec2
 def _tasks(config: Config) -> list[str]:
