@@ -6,6 +6,7 @@
 __all__ = ['ask', 'Answer']
 
 # %% ../nbs/ask.ipynb #6272c19b
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -33,6 +34,8 @@ def ask(
         raise InputError(f"{kb}: the multiple-choice readers can't use facts")
     if str(story) == str(kb) == "-":
         raise InputError("the story and the facts can't both come from standard input")
+    if isinstance(story, str) and os.path.isfile(story):
+        raise InputError(f"{story} is the name of a file; to read the story from it, pass Path({story!r})")
     typed = typed_story(story if isinstance(story, str) else read_text(story.expanduser()))
     if options is None:
         from knreader.answers.cloze import fill_blank
@@ -44,7 +47,9 @@ def ask(
     else:
         from knreader.answers.choice import choose
 
-        found = choose(typed, question, options, str(model or "as-rte"))
+        found = choose(
+            typed, question, options if isinstance(options, str) else [*map(str, options)], str(model or "as-rte")
+        )
     for note in found.evidence["notes"]:
         say(note)
     return found

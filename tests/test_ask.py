@@ -226,3 +226,18 @@ def test_every_token_is_found_in_the_text(pieces):
     for token, (start, end) in zip(tokens, spans_of(tokens, text), strict=True):
         letters = "" if token in BRACKETS.values() else "".join(filter(str.isalnum, token))
         assert "".join(filter(str.isalnum, uncased(text)[start:end])) == letters
+
+
+@pytest.mark.parametrize("blank", ["XXXXX", "[MASK]"])
+def test_a_blank_in_the_story_is_never_the_answer(blank):
+    question = f"Next day the {blank} laid an egg."
+    found = ask(f"A fox came to the barn, where a hen slept. {question}", question, model="as-reader")
+    assert (
+        "hen" in found.scores and blank.strip("[]") not in found.scores and "a blank too" in found.evidence["notes"][0]
+    )
+
+
+def test_the_name_of_a_file_is_not_taken_for_a_story(tmp_path):
+    (path := tmp_path / "my story.txt").write_text("A fox saw a hen.")
+    with pytest.raises(ValueError, match="pass Path"):
+        ask(str(path), "The ___ hid.")

@@ -51,7 +51,7 @@ def test_a_language_model_reads_the_end_of_a_long_story():
     first, second = (
         ask(start + f" {STORY}" * 200, QUESTION, CANDIDATES, model="lm:toy") for start in ("Ha.", "Oh no.")
     )
-    assert first.scores == second.scores
+    assert first.scores == second.scores and "only the end" in first.evidence["notes"][0]
 
 
 @needs_spacy

@@ -28,7 +28,7 @@ from ..data.questions import Questions, mentions, pack_questions
 from ..data.sample import SAMPLE_READER_NOTICE
 from ..data.sources import fact_source
 from ..data.text import BLANK, Sentence, tokenize
-from ..knowledge.lookup import typed_candidates, typed_question
+from ..knowledge.lookup import BLANKS, typed_candidates, typed_question
 from ..knowledge.retrieval import is_stop_word, retrieve
 from ..knowledge.shelf import facts_about
 from ..pretrained.language import PROMPT_FACTS, LanguageReader, language_model_name
@@ -165,9 +165,12 @@ def _evidence(trained: Trained, split: Split, story: Typed, scores: Array, names
     return {"attention": marks} | _facts(trained, split, looks["attention"], scores, names)
 
 # %% ../../nbs/answers/03_cloze.ipynb #342e5566
-def _prompted(name: str, split: Split, names: list[str]) -> tuple[Array, dict[str, Any]]:
-    reader, places = LanguageReader(name, torch.device("cpu")), np.flatnonzero(split.memory[0] >= 0).tolist()
-    scores = reader.scores(split, 0)
+def _prompted(name: str, split: Split, names: list[str], notes: list[str]) -> tuple[Array, dict[str, Any]]:
+    reader = LanguageReader(name, torch.device("cpu"))
+    prompt, scores = reader.prompt(split, 0), reader.scores(split, 0)
+    places = np.flatnonzero(split.memory[0] >= 0).tolist()[: prompt.facts]
+    if not prompt.whole:
+        notes.append(f"Warning: the model has room for {reader.room:,} tokens, so it read only the end of the story.")
     bare = _trial(scores, reader.scores(Split.bare(split.questions), 0), names) if places else None
     return scores, {"facts": [_fact(split, n) | {"attention": None, "removed": None} for n in places], "no_facts": bare}
 
@@ -182,15 +185,18 @@ def fill_blank(
     model, trained, table, notes = (str(model), None, kb, []) if language else _reader(model, kb)
     if trained:
         notes += unknown_words(story.tokens, trained.vocabulary.words)
+    if blanks := {uncased(word).strip("[]") for word in BLANKS.findall(story.text) if "_" not in word}:
+        notes.append("Warning: the story has a blank too. The sentence with the blank belongs in the question alone.")
     if not spelled:
-        spelled = _as_spelled(propose(find_reader("as-reader") if language else trained, story.tokens, tokens), story)
+        words = ["." if word in blanks else word for word in story.tokens]
+        spelled = _as_spelled(propose(find_reader("as-reader") if language else trained, words, tokens), story)
     split, names = Split.bare(_packed(story.tokens, tokens, spelled)), [spelled[word] for word in sorted(spelled)]
     if table:
         config = trained.reader.config if trained else Config(facts=PROMPT_FACTS)
         split = _with_memory(config, split.questions, table, own=kb is not None)
         notes += _fact_notes(trained, split)
     if language:
-        scores, found = _prompted(language, split, names)
+        scores, found = _prompted(language, split, names, notes)
     else:
         scores = _scores(trained, split)
         found = _evidence(trained, split, story, scores, names) if trained else {}

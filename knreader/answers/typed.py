@@ -19,6 +19,7 @@ def tidy(text: str, what: str, limit: int = MAX_QUESTION) -> str:
     "Printable text on one line, with at least one word and at most `limit`."
     if len(text) > 100 * limit or len(text.split(maxsplit=limit)) > limit:
         raise InputError(f"{what} is over the limit of {limit:,} words or {100 * limit:,} characters")
+    text = re.sub(r"(?<=\w-)[ \t]*(\r\n?|\n)[ \t]*(?=\w)", "", text)
     text = " ".join("".join(filter(str.isprintable, plain(text))).split())
     if not any(map(str.isalnum, text)):
         raise InputError(f"{what} has no words" if text else f"{what} is empty")
@@ -59,8 +60,10 @@ class Typed:
 
 
 def typed_story(story: str) -> Typed:
-    "A story, without Project Gutenberg's licence."
-    text = tidy(without_licence(story), "the story", MAX_STORY)
+    "A story, without Project Gutenberg's licence and the credit that follows it."
+    if (body := without_licence(story)) != story:
+        body = re.sub(r"(?i)\A\s*(produced|e-?text prepared) by ([^\S\n]*\S.*\n){1,5}(?=\s*\n)", "", body)
+    text = tidy(body, "the story", MAX_STORY)
     tokens = tokenize(uncased(text))
     return Typed(text, tokens, spans_of(tokens, text))
 

@@ -7,6 +7,7 @@ __all__ = ['Top', 'NEEDED', 'cells_of', 'Columns', 'find_columns']
 
 # %% ../../nbs/knowledge/02_columns.ipynb #962e09a2
 import csv
+import re
 from pathlib import Path
 from statistics import multimode
 from typing import NamedTuple
@@ -77,7 +78,8 @@ def _from_rows(path: Path, top: Top) -> Columns:
             f"{path}: the relations are in column {column + 1}; add a header with subject, relation, object"
         )
     spaced = {n for n, line in top if f"{separator} " in line and not _known([filled[separator][n]], 1)}
-    title = spaced if spaced and 2 * sum(f"{separator} " in line for _, line in top) <= len(top) else set()
+    title = spaced if 2 * sum(f"{separator} " in line for _, line in top) <= len(top) else set()
+    title |= {n for n in spaced if len(row := filled[separator][n]) < 3 or re.match("(?i)(and|or) ", row[-1])}
     first = next(n for n, row in filled[separator].items() if (len(row) > 1 and n not in title) or n == top[-1][0])
     return Columns(separator, first, [*NEEDED, *[""] * (width - 3)])
 

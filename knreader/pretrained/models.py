@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from ..data.files import InputError
 from ..data.progress import say
@@ -30,6 +31,12 @@ def _toy(kind: str) -> tuple[Any, Any]:
         return tokenizer, library.BertForSequenceClassification(library.BertConfig(**sizes))
 
 # %% ../../nbs/pretrained/01_models.ipynb #f767dc0e
+@torch.no_grad()
+def _looks_ahead(model: Any) -> bool:
+    first, second = (model(input_ids=torch.tensor([[5, last]])).logits[0, 0] for last in (6, 7))
+    return not torch.allclose(first, second, atol=1e-4)
+
+
 def load_model(name: str, kind: str, device: torch.device) -> tuple[Any, Any]:
     "A tokenizer, and a `language` model or an `entailment` model that is ready to score."
     if not find_spec("transformers"):
@@ -45,6 +52,9 @@ def load_model(name: str, kind: str, device: torch.device) -> tuple[Any, Any]:
     network = library.AutoModelForCausalLM if kind == "language" else library.AutoModelForSequenceClassification
     try:
         model = network.from_pretrained(name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32)
-        return library.AutoTokenizer.from_pretrained(name, trust_remote_code=False), model.to(device).eval()
-    except (OSError, ValueError) as error:
+        tokenizer = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{name}: can't be loaded as a model of {kind}: {str(error).splitlines()[0]}") from None
+    if kind == "language" and _looks_ahead(model.eval()):
+        raise InputError(f"{name}: it sees the words that it should predict; use a model that reads from left to right")
+    return tokenizer, model.to(device).eval()

@@ -15,7 +15,7 @@ from ..data.cache import Array
 from ..mctest.baselines import credit
 from .accuracy import SPLIT_NAMES, with_margin
 from .exhibits import Table
-from .further import BEST
+from .further import BOTH
 from .records import Scores
 from .results import Results, source_note
 from .statistics import estimate
@@ -28,9 +28,9 @@ def together(members: Iterable[Scores]) -> Array:
 
 # %% ../../nbs/study/27_ensembles.ipynb #8abf6641
 def ensemble_table(results: Results) -> Table:
-    "The ensemble of the best reader's seeds, against one AS Reader."
+    "The ensemble of the seeds of the reader with both additions, against one AS Reader."
     rows = []
-    for task, row in BEST.items():
+    for task, row in BOTH.items():
         assert row.against
         cells: dict[str, Any] = {"Task": task, "Members": len(results.runs(row))}
         gains: dict[str, Any] = {}
@@ -40,11 +40,11 @@ def ensemble_table(results: Results) -> Table:
                 right, places = together(members), (members[0].book, members[0].position)
                 cells |= with_margin(name, estimate(right[None], *places))
                 differences = np.array([right - one.right["full"] for one in plain])
-                gains |= with_margin(f"{name} gain", estimate(differences, *places), len(BEST))
+                gains |= with_margin(f"{name} gain", estimate(differences, *places), len(BOTH))
         rows.append(cells | gains)
     note = (
         "The seeds of the AS Reader with both additions, averaged. Accuracy in %."
-        f" {source_note(results, BEST.values())} 95% intervals cover questions. Gains are over single AS Readers, whose"
-        f" seeds they cover too, and are corrected for {len(BEST)} comparisons. Each member had one reader's budget."
+        f" {source_note(results, BOTH.values())} 95% intervals cover questions. Gains are over single AS Readers, whose"
+        f" seeds they cover too, and are corrected for {len(BOTH)} comparisons. Each member had one reader's budget."
     )
     return Table("ensembles", "Ensembles", rows, note)

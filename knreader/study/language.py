@@ -42,7 +42,7 @@ def _right(reader: LanguageReader, split: Split) -> Array:
     for rows in counted(parts, "Scoring", len(parts), "tens"):
         asked = checksum(split.questions.take(rows).to_arrays())
         facts = [[split.facts[n] for n in split.memory[row] if n >= 0] for row in rows]
-        found.append(cached("language", digest(1, _weights(reader), asked, facts), partial(make, rows))["columns"])
+        found.append(cached("language", digest(2, _weights(reader), asked, facts), partial(make, rows))["columns"])
     right: Array = np.concatenate(found) == split.questions.answer
     return right
 
@@ -84,13 +84,13 @@ def language_table(measured: dict[str, Any]) -> Table:
         for model, bits in right.items():
             gain = estimate(bits - right[_TWINS[model]], *places) if model in _TWINS else None
             cells = {"Task": task, "Reader": model, "Questions": bits.size}
-            cells |= with_margin("Valid", estimate(bits, *places)) | with_margin("Gain from facts", gain, comparisons)
+            cells |= with_margin("Valid", estimate(bits, *places)) | with_margin("Gain", gain, comparisons)
             rows.append(cells)
     kinds = ", ".join(f"{task} {own['kind']}" for task, own in measured["tasks"].items())
     note = (
         f"Accuracy in % on a random sample of validation questions. Data: {kinds}, facts {measured['facts']}."
         f" lm is {measured['model']}, untuned, with up to {PROMPT_FACTS} facts in its prompt; it may have read these"
         " books. The others are the shipped readers (preset cpu, twice as long). 95% intervals cover questions."
-        f" Gains are paired, and corrected for {comparisons} comparisons."
+        f" Gains are paired, over the row above, and corrected for {comparisons} comparisons."
     )
     return Table("language", "A language model on the cloze questions", rows, note)

@@ -29,7 +29,7 @@ from .language import language_table
 from .mctest_experiments import MCTEST_EXPERIMENTS
 from .records import configure_any, study_of
 from .results import Results, load_results
-from .scarce import rarity_plot, rarity_table, scarce_plot, scarce_table
+from .scarce import rarity_plot, rarity_table, scarce_plot, scarce_table, trend_table
 from .shipped import removal_table, shipped_table
 from .verdicts import verdict_table
 
@@ -85,7 +85,7 @@ def mctest_exhibits(root: Path, results: Results) -> Iterator[Table | Plot]:
 def further_exhibits(root: Path, cloze: Results, mctest: Results) -> Iterator[Table | Plot]:
     "The part of the three experiments that go beyond the papers."
     if cloze.records:
-        yield from (scarce_table(cloze), scarce_plot(cloze), ensemble_table(cloze))
+        yield from (scarce_table(cloze), scarce_plot(cloze), trend_table(cloze), ensemble_table(cloze))
         yield from (accuracy_table(STRONGER, cloze), accuracy_plot(STRONGER, cloze))
         yield seed_table([SCARCE, STRONGER], cloze, "further_seeds")
         if measured := read_measured(root, "rarity"):
