@@ -12,7 +12,7 @@ from typing import Any
 from .experiments import BASELINE, HEADLINE, REWIRED, Experiment, Row
 
 # %% ../../nbs/study/25_further.ipynb #e5e5410a
-SHARES = {0.02: 12, 0.1: 4, 1.0: 1}  # and what the budget is divided by
+SHARES = {0.02: 32, 0.1: 8, 1.0: 1}  # and what the budget is divided by
 
 
 def scarce_rows(share: float) -> tuple[Row, Row, Row]:
