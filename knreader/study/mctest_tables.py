@@ -57,7 +57,7 @@ def part(
     "A row's accuracy on one set, or on both, or its gain over the row `less`."
     ours, theirs = results.scores(row, split), results.scores(less, split) if less else {}
     if less and less.settings["model"] != "as-rte" and theirs:
-        theirs = dict.fromkeys(ours, theirs[1])
+        theirs = dict.fromkeys(ours, theirs[min(theirs)])
     if not (seeds := [seed for seed in ours if not less or seed in theirs]):
         return None
     if len({one.fingerprint for one in (*ours.values(), *theirs.values())}) > 1:
