@@ -100,7 +100,7 @@ def scarce_plot(results: Results) -> Plot:
         for axis, label in ((left, "Accuracy (%)"), (right, "The KnReader's gain (points)")):
             axis.set_xticks(range(len(SHARES)), [f"{share:.0%}" for share in SHARES])
             axis.set(xlabel="Share of the training questions", ylabel=label)
-            axis.legend()
+            axis.legend(loc="lower right")
     return Plot("scarce", SCARCE.title, figure, f"A point is one seed. {_note(results, comparisons)}")
 
 # %% ../../nbs/study/26_scarce.ipynb #882ea1dc
@@ -153,7 +153,8 @@ def rarity_plot(results: Results, measured: dict[str, Any]) -> Plot:
         for share, axis in zip(SHARES, axes := figure.subplots(1, len(SHARES), sharey=True), strict=True):
             _curves(axis, [_estimates(results, share, among) for among in bands.values()], _GAINS, comparisons)
             axis.set_xticks(range(len(bands)), list(bands))
-            axis.set(title=f"Trained on {share:.0%}", xlabel="Times an answer in all the training questions")
+            axis.set_title(f"Trained on {share:.0%}")
         axes[0].set_ylabel("The KnReader's gain (points)")
-        axes[-1].legend()
+        axes[len(axes) // 2].set_xlabel("Times an answer in all the training questions")
+        axes[-1].legend(loc="lower right")
     return Plot("rarity", "Rare answers", figure, f"A point is one seed. {_note(results, comparisons)}")
