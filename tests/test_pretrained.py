@@ -13,6 +13,7 @@ from scipy.special import logit, softmax
 from knreader.ask import ask
 from knreader.data.sources import SAMPLE
 from knreader.data.text import tokenize
+from knreader.pretrained.language import LANGUAGE_MODEL
 from knreader.study.further import TUNED
 from knreader.study.mctest_tables import part
 from knreader.study.results import load_results
@@ -68,8 +69,16 @@ def test_a_tuned_judge_is_used_by_its_folder(cli):
 
 
 @downloads
-def test_gpt2_knows_who_barks():
-    assert ask(STORY, "The ___ barked.", CANDIDATES, model="lm").answer == "dog"
+def test_gpt2_scores_candidates_as_its_own_loss_does():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model = (kind.from_pretrained(LANGUAGE_MODEL) for kind in (AutoTokenizer, AutoModelForCausalLM))
+    words, logs = CANDIDATES.split(","), []
+    for word in words:
+        tokens = tokenizer(f"{STORY} The {word} barked.".lower(), return_tensors="pt").input_ids
+        logs.append(-model(tokens, labels=tokens).loss.item() * (tokens.shape[1] - 1))
+    found = ask(STORY, "The ___ barked.", CANDIDATES, model="lm")
+    assert [found.scores[word] for word in words] == pytest.approx(softmax(logs), abs=1e-3)
 
 
 @downloads
