@@ -550,6 +550,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'knreader.launch._one_line': ('launch.html#_one_line', 'knreader/launch.py'),
                                  'knreader.launch._parse': ('launch.html#_parse', 'knreader/launch.py'),
                                  'knreader.launch._quieten_kernel': ('launch.html#_quieten_kernel', 'knreader/launch.py'),
+                                 'knreader.launch._relink': ('launch.html#_relink', 'knreader/launch.py'),
                                  'knreader.launch._settle': ('launch.html#_settle', 'knreader/launch.py'),
                                  'knreader.launch._show_progress': ('launch.html#_show_progress', 'knreader/launch.py'),
                                  'knreader.launch._worth_showing': ('launch.html#_worth_showing', 'knreader/launch.py'),

@@ -10,11 +10,13 @@ import atexit
 import json
 import logging
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
+from urllib.parse import quote, unquote
 
 from .data.files import project_root, write_text
 from .data.progress import say
@@ -100,8 +102,18 @@ def _quieten_kernel() -> None:
 
     vars(jupyter_client)["AsyncKernelManager"] = Quiet
 
+# %% ../nbs/launch.ipynb #c1c5c326
+def _relink(notebook: dict[str, Any], old: Path, new: Path) -> None:
+    def moved(link: re.Match[str]) -> str:
+        return quote(Path(os.path.relpath(old / unquote(link[0]), new)).as_posix())
+
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "markdown":
+            text = re.sub(r"(?<=\]\()[\w.][\w./%-]*(?=[#)])", moved, "".join(cell["source"]))
+            cell["source"] = text.splitlines(keepends=True)
+
 # %% ../nbs/launch.ipynb #67e3d64f
-def _settle(draft: Path, output: Path, prepare_only: bool) -> None:
+def _settle(source: Path, draft: Path, output: Path, prepare_only: bool) -> None:
     if not draft.exists():
         return
     with suppress(json.JSONDecodeError):  # stopped in the middle of a save
@@ -109,9 +121,11 @@ def _settle(draft: Path, output: Path, prepare_only: bool) -> None:
         notebook["metadata"]["papermill"]["output_path"] = str(output)
         cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
         errors = {one["ename"] for cell in cells for one in cell["outputs"] if one["output_type"] == "error"}
-        text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
         ran = all(cell["execution_count"] for cell in cells if cell["source"])  # Ctrl-C leaves them all "completed"
-        if prepare_only or (ran and not errors):
+        done = prepare_only or (ran and not errors)
+        _relink(notebook, source.parent, (output if done else draft).parent)
+        text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
+        if done:
             write_text(output, text)
         elif not errors - {"KeyboardInterrupt"}:
             say("knreader: stopped. The same command carries on with any unfinished run.")
@@ -135,8 +149,9 @@ def _complete_call() -> None:
     except OSError as error:
         say(f"knreader: {draft.parent}: can't be written: {error.strerror}")
         raise SystemExit(2) from None
-    atexit.register(_settle, draft, output, "--prepare-only" in sys.argv)
-    after = sys.argv.index(_parse(sys.argv[1:])[0][0]) + 1
+    source = _parse(sys.argv[1:])[0][0]
+    atexit.register(_settle, Path(source), draft, output, "--prepare-only" in sys.argv)
+    after = sys.argv.index(source) + 1
     sys.argv[after:after] = [str(draft)]
     sys.argv[1:1] = _show_progress(sys.argv)
     sys.excepthook = _one_line

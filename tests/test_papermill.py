@@ -75,3 +75,9 @@ def test_a_call_with_an_output_path_is_left_alone():
 def test_it_works_as_a_module_too():
     assert shell("python", "-m", "papermill", "--prepare-only", "-p", "facts", 3, SOURCE).status == 0
     assert "facts = 3" in RESULT.read_text()
+
+
+def test_the_executed_notebook_links_to_what_its_source_does():
+    assert shell("papermill", SOURCE, "--prepare-only").status == 0
+    assert "](cloze/07_knreader.ipynb)" in SOURCE.read_text()
+    assert "](../nbs/cloze/07_knreader.ipynb)" in RESULT.read_text()

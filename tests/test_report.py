@@ -33,7 +33,7 @@ def test_the_records_stay_small():
 
 def test_every_link_leads_somewhere():
     pages = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-    for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]:
+    for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb"), *ROOT.glob("figures/*.ipynb")]:
         cells = json.loads(path.read_text())["cells"]
         pages[path] = "".join(line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"])
     links = [path.parent / to for path, text in pages.items() for to in re.findall(r"\]\(([\w./-]+)[#)]", text)]
