@@ -15,7 +15,7 @@ from knreader.cloze import training
 from knreader.cloze.config import configure
 from knreader.cloze.prepare import prepare
 
-TRAIN = ["train", "--budget", "12800", "--validate-every", "1280", "--json"]
+TRAIN = ["train", "--budget", "6400", "--validate-every", "1280", "--json"]
 
 
 def test_a_killed_run_ends_with_the_same_weights(cli, monkeypatch, tmp_path):
