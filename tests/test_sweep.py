@@ -42,12 +42,16 @@ def test_a_sweep_survives_a_killed_worker(start):
     start("dask", "scheduler", *local, "--port", "0", "--scheduler-file", "scheduler.json")
     wait_for(lambda: Path("scheduler.json").exists() and Path("scheduler.json").read_text().endswith("}"))
     address = json.loads(Path("scheduler.json").read_text())["address"]
-    workers = [start("dask", "worker", address, *local, "--no-nanny", "--nthreads", "1") for _ in range(2)]
+    workers = []
+    for home in (Path("one"), Path("two")):  # each has a folder of its own, as on another machine
+        home.mkdir()
+        workers.append(start("dask", "worker", address, *local, "--no-nanny", "--nthreads", "1", cwd=home))
     sweep = start("knreader", "sweep", "plan.toml", "--scheduler", address, "--json", stdout=subprocess.PIPE)
 
-    wait_for(lambda: len(list(Path("runs").glob("*/resume.safetensors"))) == 2)  # both are inside a run
+    wait_for(lambda: len(list(Path().glob("*/runs/*/resume.safetensors"))) == 2)  # both are inside a run
     workers[0].kill()
     assert json.loads(sweep.communicate(timeout=300)[0]) == {"skipped": 0, "finished": 3, "failed": {}}
+    assert [path.name for path in Path("runs").glob("*/*")] == ["record.json"] * 3
     again = shell("knreader", "sweep", "plan.toml", "--scheduler", address, "--json")
     assert json.loads(again.out) == {"skipped": 3, "finished": 0, "failed": {}}
 

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -20,7 +21,7 @@ import torch
 from distributed import Client, KilledWorker, LocalCluster, as_completed
 
 from ..cloze.training import pick_device
-from ..data.files import InputError
+from ..data.files import InputError, project_root
 from ..data.progress import say
 from .plans import Plan
 from .records import AnyConfig, Record
@@ -30,9 +31,9 @@ from .workspace import Workspace, possible
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def _work(workspace: Workspace, config: AnyConfig) -> Record:
+def _work(workspace: Workspace, config: AnyConfig, remote: bool) -> Record:
     with _ONE_AT_A_TIME:
-        return workspace.train(config)
+        return (replace(workspace, root=project_root()) if remote else workspace).train(config)
 
 
 @contextmanager
@@ -59,11 +60,13 @@ def _default_workers(device: str) -> int:
     return 1 if pick_device(device).type == "cuda" else cores
 
 # %% ../../nbs/study/15_sweeps.ipynb #eb1c6b19
-def _outcomes(client: Client, workspace: Workspace, runs: dict[str, AnyConfig]) -> Iterator[tuple[str, Any]]:
+def _outcomes(
+    client: Client, workspace: Workspace, runs: dict[str, AnyConfig], remote: bool
+) -> Iterator[tuple[str, Any]]:
     waiting, running, names = list(runs), as_completed(), dict[Any, str]()
     while waiting or names:
         while waiting and len(names) < max(1, len(client.nthreads())):
-            future = client.submit(_work, workspace, runs[waiting[0]], pure=False)
+            future = client.submit(_work, workspace, runs[waiting[0]], remote, pure=False)
             names[future] = waiting.pop(0)
             running.add(future)
         if not running.has_ready():
@@ -83,7 +86,7 @@ def sweep(plan: Plan, workspace: Workspace, scheduler: str | None = None, worker
             if not client.nthreads():
                 say("Waiting for a worker to join the scheduler.")
             started = time.monotonic()
-            for done, (name, future) in enumerate(_outcomes(client, workspace, runs), 1):
+            for done, (name, future) in enumerate(_outcomes(client, workspace, runs, bool(scheduler)), 1):
                 try:
                     if (record := future.result()).name != name:
                         raise InputError("the worker's data files differ from this machine's")
