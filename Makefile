@@ -6,7 +6,8 @@ READY := .venv/installed
 
 # `make study PUBLISH=true` adds to results/ and figures/ in place of runs/.
 PUBLISH ?= false
-EXPERIMENTS := comparison controls sources key_value interactions precision flips cases external mctest eta mctest_cases scarce stronger pretrained
+# Those that need spaCy's model or a download come last.
+EXPERIMENTS := comparison controls sources key_value interactions precision flips cases scarce stronger external mctest eta mctest_cases pretrained
 
 .PHONY: setup run test lint exported lab study pack export docs
 
@@ -54,8 +55,8 @@ study: $(READY)
 	$(BIN)/papermill nbs/exp_data.ipynb -p publish $(PUBLISH)
 	$(BIN)/papermill nbs/exp_shipped.ipynb -p publish $(PUBLISH)
 	$(BIN)/papermill nbs/exp_speed.ipynb -p publish $(PUBLISH)
-	for name in $(EXPERIMENTS); do $(BIN)/papermill nbs/exp_$$name.ipynb -p seeds study -p publish $(PUBLISH) || exit; done
 	$(BIN)/papermill nbs/exp_facts.ipynb -p facts all -p seeds study -p publish $(PUBLISH)
+	for name in $(EXPERIMENTS); do $(BIN)/papermill nbs/exp_$$name.ipynb -p seeds study -p publish $(PUBLISH) || exit; done
 
 pack: $(READY)
 	$(BIN)/knreader pack
