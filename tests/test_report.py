@@ -5,10 +5,15 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 from conftest import ROOT
+from scipy import stats
 
 from knreader.cloze.evaluation import SHIPPED
 from knreader.data.cache import digest
+from knreader.study.results import load_results
+from knreader.study.statistics import BLOCKS, Estimate
+from knreader.study.verdicts import CLAIMS, COMPARISONS, verdict
 
 
 def test_the_committed_tables_and_pages_follow_from_the_records(cli):
@@ -25,6 +30,29 @@ def test_the_committed_tables_and_pages_follow_from_the_records(cli):
     assert made == {path.name for path in (ROOT / "figures").glob("*.*") if path.suffix != ".ipynb"}
     for path in [*pages, *(path for path in Path("figures").iterdir() if path.suffix in (".md", ".csv", ".tex"))]:
         assert path.read_text() == (ROOT / path).read_text(), f"{path} is out of date: run knreader report"
+
+
+def test_no_verdict_changes_under_banerjees_wider_interval():
+    def widened(gain):  # each part of the variance gets the t value of its own degrees of freedom
+        seeds, level = stats.sem(gain.each) ** 2, 1 - 0.025 / COMPARISONS
+        margin = np.sqrt(stats.t.ppf(level, [len(gain.each) - 1, BLOCKS - 1]) ** 2 @ [seeds, gain.error**2 - seeds])
+        assert margin > gain.margin(COMPARISONS)
+        return Estimate(gain.each, margin / stats.norm.ppf(level), np.inf)
+
+    results = load_results(ROOT / "results", "cpu")
+    for claim in CLAIMS:
+        gains = [results.gain(claim.better, other, "test") for other in claim.worse]
+        assert verdict(list(map(widened, gains)), claim.published) == verdict(gains, claim.published), claim.words
+
+
+def test_official_runs_displace_stand_ins_and_say_so(capsys):
+    Path("results").mkdir()
+    first, _ = (shutil.copy(path, "results") for path in sorted(ROOT.glob("results/cpu-cn-as-reader-*"))[:2])
+    record = json.loads(Path(first).read_text())
+    record["data"]["kinds"]["train"] = "official"
+    Path(first).write_text(json.dumps(record))
+    assert [one.name for one in load_results(Path("results"), "cpu").records] == [Path(first).stem]
+    assert "Leaving out 1 of 2 cloze runs" in capsys.readouterr().err
 
 
 def test_the_records_stay_small():

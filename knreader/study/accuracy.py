@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .exhibits import COLOURS, Plot, Table, theme
+from .exhibits import COLOURS, Plot, Table, legend_above, theme
 from .experiments import BASELINE, HEADLINE, PAPER, TABLE_6, Experiment, Row
 from .results import Results, source_note
 from .statistics import Estimate
@@ -83,12 +83,7 @@ def accuracy_plot(experiment: Experiment, results: Results) -> Plot:
         for rows, axes in zip(tasks.values(), grid, strict=True):
             for split, axis in zip(splits, axes, strict=True):
                 _panel(axis, rows, results, split)
-        handles = {label: handle for handle, label in zip(*grid[0, 0].get_legend_handles_labels(), strict=True)}
-        if handles:
-            grid[0, 0].legend(
-                handles.values(), handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False
-            ).set_in_layout(False)
-            grid[0, 0].set_title(" ", pad=14)  # room for the legend
+        legend_above(grid[0, 0])
     note = f"{source_note(results, experiment.rows)} {interval_note(results, experiment.rows)}"
     return Plot(experiment.name, experiment.title, figure, note)
 

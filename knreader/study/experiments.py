@@ -105,16 +105,18 @@ def _by_task(rows: Iterable[Row]) -> tuple[Row, ...]:
     return tuple(sorted([*BASELINE.values(), *rows], key=lambda row: row.task))
 
 # %% ../../nbs/study/05_experiments.ipynb #5a01cd4c
+_LITERAL = Row("KnReader, Eq. 5", "CN", {"pooling": "logits"})
+
+
 def _controls() -> tuple[Row, ...]:
     cn, ne = (replace(HEADLINE[task], published=None) for task in ("CN", "NE"))
     plain = {task: replace(row, published=None) for task, row in BASELINE.items()}
-    literal = {"pooling": "logits"}
+    literal = Row("AS Reader, Eq. 5", "CN", {"model": "as-reader", **_LITERAL.settings}, against=plain["CN"])
     return (
         *(plain["CN"], cn, replace(REWIRED["CN"], against=cn)),
         Row("Another book's facts", "CN", {"control": "borrowed"}, against=cn),
         Row("Facts swapped after training", "CN", view="swapped", against=cn),
-        Row("AS Reader, Eq. 5", "CN", {"model": "as-reader"} | literal, against=plain["CN"]),
-        Row("KnReader, Eq. 5", "CN", literal, against=cn),
+        *(literal, replace(_LITERAL, against=literal)),
         *(plain["NE"], ne, replace(REWIRED["NE"], against=ne)),
     )
 
@@ -127,7 +129,7 @@ def _experiments() -> Iterable[Experiment]:
     ]
     exact = Row("AS Reader, fp32", "CN", {"model": "as-reader", "precision": "fp32"})
     rounded = Row("AS Reader, bf16", "CN", {"model": "as-reader", "precision": "bf16"}, against=exact)
-    full = [_interaction_row("-", task) for task in BASELINE]
+    full = [Row("KnReader", task) for task in BASELINE]
     yield Experiment("comparison", "The best readers (Table 6)", _by_task(HEADLINE.values()))
     yield Experiment("controls", "Controls", _controls())
     yield facts_experiment()
@@ -135,7 +137,7 @@ def _experiments() -> Iterable[Experiment]:
     yield Experiment("key_value", "Key and value (Table 5)", _by_task(memories))
     yield Experiment("interactions", "Interactions (Table 4)", _by_task(interactions))
     yield Experiment("precision", "bfloat16 against float32", (exact, rounded))
-    yield Experiment("flips", "Reversed predictions (Figure 3)", tuple(full))
+    yield Experiment("flips", "Reversed predictions (Figure 3)", (*full, _LITERAL))
     yield Experiment("cases", "Cases (Figure 4)", (HEADLINE["CN"], REWIRED["CN"]))
 
 

@@ -18,20 +18,22 @@ from ..data.files import InputError, read_text, write_text
 from ..speed.tables import HARDWARE, speed_exhibits
 from . import mctest_external, mctest_plots, mctest_tables
 from .accuracy import SPLIT_NAMES, accuracy_plot, accuracy_table, book_table, seed_table, systems_table
-from .analysis import case_plots, flip_plot, flip_table, observation_table
+from .analysis import case_plots, flip_plot, flip_table
 from .corpus import corpus_table
 from .ensembles import ensemble_table
 from .exhibits import Plot, Table
 from .experiments import EXPERIMENTS, runs_of
 from .further import FURTHER, PRETRAINED, SCARCE, STRONGER, TUNED
+from .gains import gain_plot
 from .judges import judge_plot, judge_table
 from .language import language_table
 from .mctest_experiments import MCTEST_EXPERIMENTS
+from .observations import observation_table
 from .records import configure_any, study_of
 from .results import Results, load_results
 from .scarce import rarity_plot, rarity_table, scarce_plot, scarce_table, trend_table
 from .shipped import removal_table, shipped_table
-from .verdicts import verdict_table
+from .verdicts import CLAIMED, verdict_table
 
 # %% ../../nbs/study/12_report.ipynb #c7aaea25
 def read_measured(root: Path, name: str) -> dict[str, Any] | None:
@@ -55,6 +57,7 @@ def exhibits(root: Path, results: Results) -> Iterator[Table | Plot]:
         yield accuracy_table(experiment, results)
         yield accuracy_plot(experiment, results)
     yield from (verdict_table(results), systems_table(results), seed_table(accuracies, results))
+    yield from (gain_plot(CLAIMED, results), gain_plot(EXPERIMENTS["controls"], results))
     yield from (book_table(accuracies, results, split) for split in SPLIT_NAMES)
     yield from (flip_table(results), observation_table(results))
     yield from (flip_plot(results), *case_plots(results))

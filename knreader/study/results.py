@@ -15,6 +15,7 @@ import numpy as np
 
 from ..data.cache import Array
 from ..data.files import InputError
+from ..data.progress import say
 from ..data.sources import KINDS
 from .experiments import Row
 from .records import AnyConfig, Record, Scores, read_record, study_of
@@ -101,4 +102,7 @@ def load_results(folder: Path, preset: str, study: str = "cloze") -> Results:
         return study if study == "cloze" else record.config.model  # MCTest's baselines use no stand-in
 
     best = {group(record): rank(record) for record in sorted(records, key=rank, reverse=True)}
-    return Results([record for record in records if rank(record) == best[group(record)]], preset)
+    kept = [record for record in records if rank(record) == best[group(record)]]
+    if left_out := len(records) - len(kept):
+        say(f"Leaving out {left_out} of {len(records)} {study} runs in {folder}: official data displaces stand-ins.")
+    return Results(kept, preset)
