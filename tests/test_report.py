@@ -59,6 +59,11 @@ def test_the_records_stay_small():
     assert sum(path.stat().st_size for path in (ROOT / "results").rglob("*.json")) < 20_000_000
 
 
+def test_no_notebook_keeps_the_state_of_its_progress_bars():  # which nbdev_clean leaves in, though no cell shows it
+    paths = [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb"), *ROOT.glob("figures/*.ipynb")]
+    assert paths and [path for path in paths if "widgets" in json.loads(path.read_text())["metadata"]] == []
+
+
 def test_every_link_leads_somewhere():
     pages = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
     for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb"), *ROOT.glob("figures/*.ipynb")]:
