@@ -6,8 +6,6 @@ READY := .venv/installed
 
 # `make study PUBLISH=true` adds to results/ and figures/ in place of runs/.
 PUBLISH ?= false
-# Those that need spaCy's model or a download come last.
-EXPERIMENTS := comparison controls sources key_value interactions precision flips cases scarce stronger external mctest eta mctest_cases pretrained
 
 .PHONY: setup run test lint exported lab study pack export docs
 
@@ -28,7 +26,7 @@ test: export OMP_NUM_THREADS = 1
 test: lint exported
 	if $(BIN)/python -c "import importlib.util as u; exit(not u.find_spec('en_core_web_sm'))"; then $(BIN)/nbdev_test; \
 	else echo "Skipping the notebooks that parse: they need python -m spacy download en_core_web_sm"; \
-	$(BIN)/nbdev_test --skip_folder_re '^([_.]|mctest$$)' --skip_file_re '^([_.]|exp_eta|exp_external|04_choice|03_entailment|.*_pretrained|.*_mctest[_.])'; fi
+	$(BIN)/nbdev_test --skip_folder_re '^([_.]|mctest$$)' --skip_file_re '^([_.]|exp_eta|exp_external|04_choice|03_entailment|22_eta|.*_pretrained|.*_mctest[_.])'; fi
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: $(READY)
@@ -52,11 +50,8 @@ lab: $(READY)
 	$(BIN)/jupyter lab nbs/index.ipynb --ServerApp.root_dir=.
 
 study: $(READY)
-	$(BIN)/papermill nbs/exp_data.ipynb -p publish $(PUBLISH)
-	$(BIN)/papermill nbs/exp_shipped.ipynb -p publish $(PUBLISH)
-	$(BIN)/papermill nbs/exp_speed.ipynb -p publish $(PUBLISH)
-	$(BIN)/papermill nbs/exp_facts.ipynb -p facts all -p seeds study -p publish $(PUBLISH)
-	for name in $(EXPERIMENTS); do $(BIN)/papermill nbs/exp_$$name.ipynb -p seeds study -p publish $(PUBLISH) || exit; done
+	commands=$$($(BIN)/python -c "from knreader.experiments.catalogue import all_experiments as every; \
+	print(*(one.command + ' -p publish $(PUBLISH) </dev/null' for one in every().values()), sep=';')") && sh -exc "$$commands"
 
 pack: $(READY)
 	$(BIN)/knreader pack
@@ -64,7 +59,8 @@ pack: $(READY)
 # The pages keep their places, so that the links between them hold.
 docs: $(READY)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt myst-nb furo
-	rm -rf _proc _docs && mkdir -p _proc/knreader/weights && cp knreader/weights/*.md _proc/knreader/weights
-	cp -R nbs docs figures README.md LICENSE CITATION.cff _proc && mv _proc/docs/site/* _proc
+	rm -rf _proc _docs && mkdir -p _proc/knreader/weights _proc/knreader/kernels
+	cp knreader/weights/*.md _proc/knreader/weights && cp knreader/kernels/*.cpp _proc/knreader/kernels
+	cp -R nbs docs figures results README.md LICENSE CITATION.cff _proc && mv _proc/docs/site/* _proc
 	$(BIN)/sphinx-build --quiet _proc _docs && rm -rf _proc jupyter_execute
 	@echo "Open _docs/index.html"

@@ -6,50 +6,7 @@
 __all__ = ['ask', 'Answer']
 
 # %% ../nbs/ask.ipynb #6272c19b
-import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-
 from .answers.answer import Answer
-from .answers.typed import typed_story
-from .data.files import InputError, read_text
-from .data.progress import say
+from .answers.asking import ask
 
-_all_ = ["Answer"]
-
-# %% ../nbs/ask.ipynb #e810865e
-def ask(
-    story: str | Path,  # the text itself, or the Path of a file
-    question: str,  # with a blank, unless there are options
-    candidates: str | Iterable[str] | None = None,  # for the blank; proposed from the story if there are none
-    *,
-    options: Sequence[str] | None = None,  # these make it multiple choice
-    model: str | Path | None = None,  # a shipped reader, a baseline, a checkpoint, or the folder of a run
-    kb: str | Path | None = None,  # a table of facts to use in place of ConceptNet
-) -> Answer:
-    "Answer a question about a story."
-    if options is not None and candidates is not None:
-        raise InputError("give candidates for a blank or options to choose from, not both")
-    if options is not None and kb is not None:
-        raise InputError(f"{kb}: the multiple-choice readers can't use facts")
-    if str(story) == str(kb) == "-":
-        raise InputError("the story and the facts can't both come from standard input")
-    if isinstance(story, str) and os.path.isfile(story):
-        raise InputError(f"{story} is the name of a file; to read the story from it, pass Path({story!r})")
-    typed = typed_story(story if isinstance(story, str) else read_text(story.expanduser()))
-    if options is None:
-        from knreader.answers.cloze import fill_blank
-        from knreader.kernels import native
-
-        table = None if kb is None else Path(kb).expanduser()
-        with native.skipped(len(typed.tokens) < 5000):
-            found = fill_blank(typed, question, candidates, str(model) if model else None, table)
-    else:
-        from knreader.answers.choice import choose
-
-        found = choose(
-            typed, question, options if isinstance(options, str) else [*map(str, options)], str(model or "as-rte")
-        )
-    for note in found.evidence["notes"]:
-        say(note)
-    return found
+_all_ = ["ask", "Answer"]

@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
-           'notebooks', 'train', 'evaluate', 'sweep', 'report', 'bench', 'pack']
+           'notebooks', 'train', 'runs', 'evaluate', 'sweep', 'report', 'bench', 'pack']
 
 # %% ../nbs/cli.ipynb #496995af
 import json
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, fields
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import Field, asdict, fields
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,15 @@ import click
 
 from . import __version__
 from .cloze.config import Config, configure
+from .core.files import InputError, project_root, read_text
+from .core.progress import say
+from .core.registry import reader_named, reader_names, study_for
+from .core.settings import KINDS, PRESET_NAMES, checked, refuse_unknown
 from .data import sources
+from .data.datasets import data_sets, status
 from .data.download import ARCHIVES, download
-from .data.files import InputError, project_root, read_text
-from .data.progress import say
+from .data.sample import SAMPLE_NOTICE
 from .knowledge.facts import SOURCES
-from .mctest.config import MODELS, ChoiceConfig
 
 # %% ../nbs/cli.ipynb #2d0d3734
 Output = tuple[dict[str, Any], str]
@@ -88,7 +92,7 @@ def data() -> None:
 @_prints
 def data_status() -> Output:
     "Show which data is there, and of what kind."
-    parts, folder = sources.status(), sources.data_folder()
+    parts, folder = status(), sources.data_folder()
     lines = [f"Data folder: {folder}"]
     for name, part in parts.items():
         paths = [Path(path).relative_to(folder) for path in part["files"]]
@@ -100,17 +104,19 @@ def data_status() -> Output:
 
 
 @data.command("download")
-@click.argument("names", nargs=-1, type=_one_of(*ARCHIVES), metavar="[SET]...")
+@click.argument("names", nargs=-1, metavar="[SET]...")
 @_prints
 def data_download(names: tuple[str, ...]) -> Output:
     "Fetch the official files: cbt, conceptnet, glove, mctest, wikiqa, snli, or by default all."
-    files = {name: list(map(str, download(name, ARCHIVES[name]))) for name in names or ARCHIVES}
+    wanted = [name.lower() for name in names] or list(data_sets())
+    refuse_unknown(wanted, data_sets(), "data set")
+    files = {name: list(map(str, download(name, ARCHIVES[name]))) for name in wanted}
     return {"files": files}, "\n".join(path for paths in files.values() for path in paths)
 
 # %% ../nbs/cli.ipynb #04d4bdae
 @data.command("prepare")
-@click.option("--preset", type=_one_of("auto", "smoke", "cpu", "paper"), default="auto", help="Prepare for this.")
-@click.option("--data", "kind", type=_one_of("auto", *sources.KINDS), default="auto", help="The kind of data.")
+@click.option("--preset", type=_one_of(*PRESET_NAMES), default="auto", help="Prepare for this.")
+@click.option("--data", "kind", type=_one_of("auto", *KINDS), default="auto", help="The kind of data.")
 @_prints
 def data_prepare(preset: str, kind: str) -> Output:
     "Build the questions, retrieve their facts and cache both. Training does this itself if need be."
@@ -127,10 +133,8 @@ def data_prepare(preset: str, kind: str) -> Output:
     return found, "\n".join(lines)
 
 
-def _say_if_sample(kind: str, study: str = "cloze") -> None:
-    from knreader.data.sample import SAMPLE_NOTICE
-
-    if sources.resolve(kind, study) == "sample":
+def _say_if_sample(kind: str) -> None:
+    if sources.resolve(kind) == "sample":
         say(SAMPLE_NOTICE)
 
 # %% ../nbs/cli.ipynb #93bb4cb9
@@ -161,23 +165,20 @@ def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output
 @_prints
 def facts(story: Path, question: str, candidates: str, kb: Path | None, source: str | None, size: int) -> Output:
     "List the facts retrieved for one question. STORY is a text file, or - for standard input."
+    from knreader.knowledge.fact_index import facts_about
     from knreader.knowledge.lookup import facts_for, typed_candidates
-    from knreader.knowledge.shelf import facts_about
 
-    config = configure("paper", facts=size, source=source or ("all" if kb else Config.source))
+    size, source = checked(Config, "facts", size), source or ("all" if kb else Config.source)
     text, words = read_text(story), typed_candidates(candidates)
-    if not kb and sources.status()["facts"]["kind"] == "missing":
+    if not kb and sources.at_hand(sources.fact_source, "auto").kind == "sample":
         say("Using the sample's few facts. For ConceptNet, run `knreader data download conceptnet`.")
         kb = sources.fact_source("sample").paths[0]
-    table = facts_about(words, kb or sources.fact_source().paths[0], config.source, whole=bool(kb))
-    found = facts_for(text, question, candidates, table, config.facts)
+    table = facts_about(words, kb or sources.fact_source().paths[0], source, whole=bool(kb))
+    found = facts_for(text, question, candidates, table, size)
     lines = ["{candidate:<14} {weight}  {subject} - {relation} - {object}".format(**fact) for fact in found]
     if not found:
-        say(
-            "No fact holds any of the candidates."
-            if size >= len(words)
-            else "--facts must be at least one for each candidate."
-        )
+        too_few = "--facts must be at least one for each candidate."
+        say(too_few if size < len(words) else "No fact holds any of the candidates.")
     return {"facts": found}, "\n".join(lines)
 
 # %% ../nbs/cli.ipynb #86462a40
@@ -202,7 +203,7 @@ def ask(
     html: Path | None,
 ) -> Output:
     "Answer a question about a story, with evidence. STORY is a text file, or - for standard input."
-    from knreader.ask import ask as answer
+    from knreader.answers.asking import ask as answer
 
     if html and html.exists() and any(given and given.exists() and html.samefile(given) for given in (story, kb)):
         raise InputError(f"{html}: this is one of the inputs; write the page to another file")
@@ -217,50 +218,74 @@ def ask(
 @_prints
 def notebooks(folder: Path) -> Output:
     "Copy the notebooks, the manual and the published results into a new folder."
-    from knreader.study.copies import copy_project
+    from knreader.deploy.copies import copy_project
 
     count = copy_project(folder)
     how = f"Next: cd {folder} && papermill nbs/exp_facts.ipynb -p facts 100"
     return {"folder": str(folder), "notebooks": count}, f"Copied {count} notebooks to {folder / 'nbs'}.\n{how}"
 
 # %% ../nbs/cli.ipynb #eabd3d88
-def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
-    cloze, choice = ({setting.name: setting for setting in fields(config)} for config in (Config, ChoiceConfig))
-    for name in reversed(cloze | choice):
-        setting, *others = (own[name] for own in (cloze, choice) if name in own)
-        allowed = dict.fromkeys(word for one in (setting, *others) for word in one.metadata["choices"])
-        choices = () if setting.metadata["several"] else allowed
-        kind = _one_of(*choices) if choices else type(setting.default)
-        only = "" if others else " (cloze)" if name in cloze else " (MCTest)"
-        flag = f"--{setting.name.replace('_', '-')}"
-        command = click.option(flag, type=kind, help=f"{setting.metadata['about']}{only}.")(command)
-    return command
+def _setting_flags() -> Iterator[click.Option]:
+    trained = [(reader, reader.study) for reader in map(reader_named, reader_names()) if reader.study]
+    declared = defaultdict[str, dict[str, Field[Any]]](dict)  # for each setting, by its study or its reader
+    for reader, study in trained:
+        for one in fields(study.settings):
+            declared[one.name][study.name] = one
+        for name, one in reader.own.items():
+            declared[name][reader.name] = one
+    for name, owners in declared.items():
+        first = next(iter(owners.values()))
+        choices = dict.fromkeys(word for one in owners.values() for word in one.metadata["choices"])
+        if name == "model":
+            choices = dict.fromkeys(reader.name for reader, _ in trained)
+        kind = _one_of(*choices) if choices and not first.metadata["several"] else type(first.default)
+        only = f" ({next(iter(owners))})" if len(owners) == 1 else ""
+        yield click.Option([f"--{name.replace('_', '-')}"], type=kind, help=f"{first.metadata['about']}{only}.")
 
 
-@knreader.command()
-@_config_flags
+class _WithSettings(click.Command):
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        flags = ctx.meta.setdefault("setting flags", list(_setting_flags()))
+        return [*flags, *super().get_params(ctx)]
+
+
+@knreader.command(cls=_WithSettings)
 @_device
 @click.option("--test", is_flag=True, help="Score the test questions too. Leave this out while you tune.")
 @_prints
 def train(device: str, test: bool, **flags: Any) -> Output:
     "Train one reader under runs/. An unfinished run resumes, and a finished one is not repeated."
-    from knreader.study.records import configure_any, record_to_json, study_of
-    from knreader.study.workspace import Workspace, preset_for
+    from knreader.runs.records import record_to_json
+    from knreader.runs.workspace import Workspace, configure_here, say_if_sample
 
-    given = {name: value for name, value in flags.items() if value is not None}
-    study = study_of(given.get("model"))
-    config = configure_any(
-        **given | {"preset": preset_for(given.get("preset", "auto"), given.get("data", "auto"), study)}
-    )
-    _say_if_sample(config.data, study)
-    record = Workspace(project_root(), test=test, device=device).run(config)
+    config = configure_here(**{name: value for name, value in flags.items() if value is not None})
+    say_if_sample(config)
+    record = Workspace(project_root(), test=test, device=device).as_asked(config)
     lines = [f"{record.name}: preset {config.preset}, {record.data['kind']} data"]
-    measure = "MAP" if config.model == "teacher" else "accuracy"
-    lines += [f"{split} {measure}: {scores.accuracy:.2%}" for split, scores in record.scores.items()]
+    lines += [
+        f"{split} {study_for(config.model).measure}: {scores.accuracy:.2%}" for split, scores in record.scores.items()
+    ]
     folder = project_root() / "runs" / record.name
     if "curve" in record.training and not (folder / "model.safetensors").exists():
         say(f"This run's checkpoint is gone. Delete {folder} to train it again.")
     return record_to_json(record), "\n".join([*lines, f"Its folder is {folder}"])
+
+
+@knreader.command()
+@click.option("--published", is_flag=True, help="List the runs in results/, and not your own.")
+@_prints
+def runs(published: bool) -> Output:
+    "List the finished runs, each with the command that repeats it."
+    from knreader.runs.listing import list_runs
+
+    found = list_runs(published)
+    shown = found[["name", "data", "valid", "test", "command"]]
+    words = (
+        shown.to_string(index=False, na_rep="–", float_format="{:.2%}".format)
+        if len(found)
+        else "No run has finished here."
+    )
+    return {"runs": json.loads(found.to_json(orient="records", double_precision=15))}, words
 
 # %% ../nbs/cli.ipynb #19f6606c
 @knreader.command()
@@ -274,26 +299,17 @@ def train(device: str, test: bool, **flags: Any) -> Output:
 @_device
 @_prints
 def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
-    "Answer the questions of a file in CBT's format, or of an MCTest .tsv with its .ans beside it."
-    from knreader.cloze import evaluation
-    from knreader.cloze.training import pick_device
-    from knreader.pretrained import language
+    "Answer the questions of a file: JSON Lines, CSV, Parquet, or in CBT's or MCTest's format."
+    from knreader.answers import evaluation
 
-    where = pick_device(device)
-    table = {".tsv", ".csv"} & {suffix.lower() for suffix in file.suffixes[-2:]}
-    if table or model.lower() in MODELS or (file.parent / f"{file.stem}.ans").exists():
-        from knreader.mctest import evaluation as multiple_choice
-        from knreader.pretrained.entailment import find_judge
-
-        if kb:
-            raise InputError(f"{kb}: the multiple-choice readers can't use facts")
-        judge = find_judge(model, where)
-        found = multiple_choice.evaluate(file, "as-rte" if judge else model, where, judge.read if judge else None)
-    elif name := language.language_model_name(model):
-        found = language.evaluate(file, name, kb, where)
-    else:
-        found = evaluation.evaluate(file, model, kb, device)
-    return found, f"Accuracy {found['accuracy']:.2%} on {found['questions']:,} questions."
+    found = evaluation.evaluate(file, model, kb, device)
+    if found["accuracy"] is None:
+        return found, "\n".join(f"{row['id']}\t{row['prediction']}" for row in found["rows"])
+    answered, (low, high) = sum(row["answer"] is not None for row in found["rows"]), found["interval"]
+    return (
+        found,
+        f"Accuracy {found['accuracy']:.2%} on {answered:,} questions. Its 95% interval is {low:.1%} to {high:.1%}.",
+    )
 
 # %% ../nbs/cli.ipynb #a28ab7c3
 @knreader.command()
@@ -305,13 +321,12 @@ def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
 @_prints
 def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, device: str) -> Output:
     "Do the missing runs of a plan. PLAN is cpu, paper, mctest, further, or a TOML file."
-    from knreader.study import sweeps
-    from knreader.study.plans import read_plan
-    from knreader.study.records import study_of
-    from knreader.study.workspace import Workspace
+    from knreader.experiments.plans import read_plan
+    from knreader.runs import sweeps
+    from knreader.runs.workspace import Workspace, say_if_sample
 
     wanted = read_plan(plan)
-    _say_if_sample(wanted.runs[0].data, study_of(wanted.runs[0].model))
+    say_if_sample(wanted.runs[0])
     found = sweeps.sweep(wanted, Workspace(project_root(), publish, wanted.test, device), scheduler, workers)
     return found, f"{found['finished']} finished, {found['skipped']} skipped, {len(found['failed'])} failed."
 
@@ -321,7 +336,7 @@ def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, 
 @_prints
 def report(preset: str) -> Output:
     "Rebuild figures/ from results/, with no data and no training."
-    from knreader.study.report import report as rebuild
+    from knreader.experiments.report import report as rebuild
 
     found = rebuild(project_root(), preset)
     counts = f"{found['runs']} runs of {found['configs']} configurations"
@@ -336,12 +351,12 @@ def report(preset: str) -> Output:
 @_prints
 def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
     "Time our encoder and our training step against plain PyTorch."
-    from knreader.cloze.training import pick_device
-    from knreader.speed import bench as timing
-    from knreader.speed.tables import encoder_table, ladder_table, scaling_table
+    from knreader.bench import benchmark as timing
+    from knreader.core.devices import pick_device
+    from knreader.experiments.speed import ablation_table, encoder_table, scaling_table
 
     found = timing.bench(None if quick else timing.real_workload(), pick_device(device), rounds, threads, quick)
-    return found, "\n\n".join(repr(table(found)) for table in (encoder_table, ladder_table, scaling_table))
+    return found, "\n\n".join(repr(table(found)) for table in (encoder_table, ablation_table, scaling_table))
 
 # %% ../nbs/cli.ipynb #604ba720
 @knreader.command()
@@ -351,13 +366,10 @@ def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
 @_prints
 def pack(output: Path) -> Output:
     "Pack the code and a prepared data set, for a GPU box that has only torch, numpy and safetensors."
-    from knreader.speed.pack import write_pack
+    from knreader.deploy.pack import write_pack
 
     _say_if_sample("auto")
     kind, size = write_pack(output), output.stat().st_size
     how = f"On the box: tar xf {output.name} && python knreader-pack/run.py"
-    return {
-        "file": str(output),
-        "bytes": size,
-        "data": kind,
-    }, f"Wrote {output}: {size / 1e6:.1f} MB, {kind} data.\n{how}"
+    words = f"Wrote {output}: {size / 1e6:.1f} MB, {kind} data.\n{how}"
+    return {"file": str(output), "bytes": size, "data": kind}, words

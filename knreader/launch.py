@@ -18,8 +18,8 @@ from types import TracebackType
 from typing import Any
 from urllib.parse import quote, unquote
 
-from .data.files import project_root, write_text
-from .data.progress import say
+from .core.files import project_root, write_text
+from .core.progress import say
 
 # %% ../nbs/launch.ipynb #95dd7fb5
 _VALUES = dict.fromkeys("-p --parameters -r --parameters_raw".split(), 2) | dict.fromkeys(
@@ -42,6 +42,12 @@ def _parse(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
     return paths, parameters
 
 
+_RUNNERS = (
+    b"knreader.experiments.runner",
+    b"knreader.study.lab",
+)  # what our notebooks import, and those of release 0.1
+
+
 def output_for(arguments: list[str]) -> Path | None:
     "Where the executed notebook should go, if this call is ours to complete."
     paths, parameters = _parse(arguments)
@@ -49,7 +55,7 @@ def output_for(arguments: list[str]) -> Path | None:
         return None
     notebook = Path(paths[0])
     with suppress(OSError):
-        if notebook.match("exp_*.ipynb") and b"knreader.study.lab" in notebook.read_bytes():
+        if notebook.match("exp_*.ipynb") and any(module in notebook.read_bytes() for module in _RUNNERS):
             published = parameters.get("publish", "").lower() in ("true", "yes", "1")
             return Path(os.path.relpath(project_root() / ("figures" if published else "runs") / notebook.name))
     return None

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from knreader.answers.typed import spans_of, tidy, uncased
 from knreader.ask import ask
-from knreader.cloze.evaluation import SHIPPED
-from knreader.data.cache import load_arrays, save_arrays, to_array
+from knreader.cloze.readers import SHIPPED
+from knreader.core.cache import load_arrays, save_arrays, to_array
 from knreader.data.text import BRACKETS, tokenize
 
 STORY = (

@@ -7,17 +7,17 @@ from conftest import needs_spacy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from knreader.bench.workloads import synthetic
 from knreader.cloze.additions import new_reader
 from knreader.cloze.config import configure
 from knreader.cloze.dataset import Vocabulary
 from knreader.cloze.training import Learner, training_batcher
 from knreader.data.sources import SAMPLE
 from knreader.data.vectors import NO_VECTORS
+from knreader.deploy.checks import checks_for
 from knreader.mctest import entailment, joint, teacher
 from knreader.mctest.config import EXTRAS, configure_choice
 from knreader.mctest.items import load_items
-from knreader.speed.checks import checks_for
-from knreader.speed.workloads import synthetic
 
 CUDA, META = torch.device("cuda"), torch.device("meta")
 
@@ -85,7 +85,7 @@ def losses_of_the_mctest_networks(device, monkeypatch):
     )
     entailment.train_entailment(configure_choice(model="entailment", **settings), pairs, pairs, NO_VECTORS, device)
     joint.train_joint(
-        joint.Desk(joint.new_joint(config, items, NO_VECTORS).to(device), items), range(len(items)), ranker
+        joint.Batcher(joint.new_joint(config, items, NO_VECTORS).to(device), items), range(len(items)), ranker
     )
     return torch.stack(losses)
 

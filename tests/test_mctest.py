@@ -17,12 +17,11 @@ from knreader.data import sources
 from knreader.data.mctest import read_mctest, read_scores
 from knreader.data.tagging import spacy_model
 from knreader.data.teaching import read_snli, read_wikiqa
+from knreader.experiments.slides import IMPROVED, subset
 from knreader.mctest.baselines import Passage, credit, distance
-from knreader.mctest.evaluation import SHIPPED
+from knreader.mctest.readers import SHIPPED
 from knreader.mctest.statements import make_statements
-from knreader.study.mctest_experiments import IMPROVED
-from knreader.study.mctest_tables import part
-from knreader.study.results import load_results
+from knreader.stats.results import load_results
 
 SAMPLE = sources.SAMPLE / "choice" / "sample.dev.tsv"
 ROWS = [line.split("\t") for line in SAMPLE.read_text().splitlines()]
@@ -148,5 +147,5 @@ def test_a_trained_reader_answers_as_its_record_says(cli):
 @needs_spacy
 def test_the_shipped_reader_is_the_published_run(cli, real_data):
     found = json.loads(cli("evaluate", real_data("mc160.dev.tsv"), "--model", "as-rte", "--json").out)
-    published = part(load_results(ROOT / "results", "cpu", "mctest"), IMPROVED, "valid", "MC160").each[0]
+    published = load_results(ROOT / "results", "cpu", "mctest").accuracy(IMPROVED, "valid", subset("MC160")).each[0]
     assert 100 * found["accuracy"] == pytest.approx(published, abs=1) and SHIPPED.stat().st_size < 15_000_000

@@ -8,7 +8,7 @@ from pathlib import Path
 from conftest import shell
 from packaging.requirements import Requirement
 
-from knreader.study.records import read_record
+from knreader.runs.records import read_record
 
 
 def link_with_requirements(name, folder):

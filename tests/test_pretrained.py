@@ -13,10 +13,10 @@ from scipy.special import logit, softmax
 from knreader.ask import ask
 from knreader.data.sources import SAMPLE
 from knreader.data.text import tokenize
+from knreader.experiments.pretrained import TUNED
+from knreader.experiments.slides import subset
 from knreader.pretrained.language import LANGUAGE_MODEL
-from knreader.study.further import TUNED
-from knreader.study.mctest_tables import part
-from knreader.study.results import load_results
+from knreader.stats.results import load_results
 
 STORY = "A fox came to the barn, where a hen slept. The dog woke, and chased the fox."
 QUESTION, CANDIDATES = "The ___ laid an egg.", "fox,hen,dog"
@@ -26,7 +26,7 @@ downloads = pytest.mark.skipif(not os.environ.get("KNREADER_TEST_DOWNLOADS"), re
 
 def test_without_the_extra_only_these_two_are_refused(cli, monkeypatch):
     Path("story.txt").write_text(STORY)
-    blocked = "import sys; sys.modules['transformers'] = None; import knreader.study.report, knreader.ask as a"
+    blocked = "import sys; sys.modules['transformers'] = None; import knreader.pretrained.entailment, knreader.api as a"
     assert shell(sys.executable, "-c", f"{blocked}; a.ask({STORY!r}, {QUESTION!r})").status == 0
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert cli("ask", "story.txt", "--question", QUESTION, "--model", "lm").refused("[pretrained]")
@@ -56,7 +56,7 @@ def test_a_language_model_reads_the_end_of_a_long_story():
 
 
 @needs_spacy
-def test_a_tuned_judge_is_used_by_its_folder(cli):
+def test_a_tuned_cross_encoder_is_used_by_its_folder(cli):
     record = json.loads(cli("train", "--model", "pretrained", "--json").out)
     folder, valid = f"runs/{record['name']}", SAMPLE / "choice" / "sample.dev.tsv"
     found = json.loads(cli("evaluate", valid, "--model", folder, "--json").out)
@@ -65,7 +65,7 @@ def test_a_tuned_judge_is_used_by_its_folder(cli):
     small, both = (ask(STORY, CHOICE, options=OPTIONS, model=model) for model in ("as-rte", folder))
     odds = logit([one["entailed"] for one in both.evidence["statements"]])
     assert list(both.scores.values()) == pytest.approx(softmax(odds + np.log(list(small.scores.values()))), abs=1e-5)
-    assert "chased" in both.evidence["statements"][1]["premise"] and "The pretrained judge" in str(both)
+    assert "chased" in both.evidence["statements"][1]["premise"] and "The cross-encoder" in str(both)
 
 
 @downloads
@@ -83,7 +83,7 @@ def test_gpt2_scores_candidates_as_its_own_loss_does():
 
 @downloads
 @needs_spacy
-def test_the_shipped_judge_is_the_published_run(cli, real_data):
+def test_the_shipped_cross_encoder_is_the_published_run(cli, real_data):
     found = json.loads(cli("evaluate", real_data("mc160.dev.tsv"), "--model", "pretrained", "--json").out)
-    published = part(load_results(ROOT / "results", "cpu", "mctest"), TUNED, "valid", "MC160").each[0]
+    published = load_results(ROOT / "results", "cpu", "mctest").accuracy(TUNED, "valid", subset("MC160")).each[0]
     assert 100 * found["accuracy"] == pytest.approx(published, abs=1)

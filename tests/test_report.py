@@ -6,14 +6,21 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from conftest import ROOT
+import pandas as pd
+import pytest
+from conftest import ROOT, shell
 from scipy import stats
 
-from knreader.cloze.evaluation import SHIPPED
-from knreader.data.cache import digest
-from knreader.study.results import load_results
-from knreader.study.statistics import BLOCKS, Estimate
-from knreader.study.verdicts import CLAIMS, COMPARISONS, verdict
+from knreader.cli import knreader as commands
+from knreader.cloze.readers import SHIPPED
+from knreader.core.cache import digest
+from knreader.core.registry import configure_any
+from knreader.experiments.slides import DISTANCE, WINDOW
+from knreader.experiments.verdicts import CLAIMS, COMPARISONS
+from knreader.runs.records import read_record, run_name
+from knreader.stats.intervals import BLOCKS, Estimate
+from knreader.stats.results import load_results
+from knreader.stats.verdicts import verdict
 
 
 def test_the_committed_tables_and_pages_follow_from_the_records(cli):
@@ -42,7 +49,35 @@ def test_no_verdict_changes_under_banerjees_wider_interval():
     results = load_results(ROOT / "results", "cpu")
     for claim in CLAIMS:
         gains = [results.gain(claim.better, other, "test") for other in claim.worse]
-        assert verdict(list(map(widened, gains)), claim.published) == verdict(gains, claim.published), claim.words
+        wide, usual = (verdict(own, claim.published, COMPARISONS) for own in (list(map(widened, gains)), gains))
+        assert wide == usual, claim.words
+
+
+def test_a_gain_keeps_the_credit_for_ties():
+    results = load_results(ROOT / "results", "cpu", "mctest")
+    distance, window = (results.accuracy(one, "test").mean for one in (DISTANCE, WINDOW))
+    assert results.gain(DISTANCE, WINDOW, "test").mean == pytest.approx(distance - window)
+    assert distance - window == pytest.approx(4.77, abs=0.005)
+
+
+def test_a_table_leads_to_the_records_that_it_shows():
+    pages = {path.name.removesuffix(".records.md"): path.read_text() for path in ROOT.glob("figures/*.records.md")}
+    assert pages.keys() == {path.stem for path in ROOT.glob("figures/*.csv")}
+    assert all("](../results/" in page for page in pages.values())
+    listed = [read_record(ROOT / path) for path in re.findall(r"results/[\w.-]+json", pages["precision"])]
+    exact = [record.scores["test"].accuracy for record in listed if record.config.precision == "fp32"]
+    assert len(listed) == 6
+    assert 100 * np.mean(exact) == pytest.approx(pd.read_csv(ROOT / "figures/precision.csv")["Test"][0], abs=0.001)
+
+
+def test_a_records_command_asks_for_the_same_run():
+    listed = json.loads(shell("knreader", "runs", "--published", "--json", cwd=ROOT).out)["runs"]
+    assert len(listed) == len(list(ROOT.glob("results/*.json")))
+    for run in listed:
+        record, (_, command, *arguments) = read_record(ROOT / f"results/{run['name']}.json"), run["command"].split()
+        flags = commands.commands[command].make_context(command, arguments).params
+        settings = {name: value for name, value in flags.items() if value is not None and name in vars(record.config)}
+        assert run_name(configure_any(**settings), record.data["origins"]) == run["name"]
 
 
 def test_official_runs_displace_stand_ins_and_say_so(capsys):
@@ -65,7 +100,9 @@ def test_no_notebook_keeps_the_state_of_its_progress_bars():  # which nbdev_clea
 
 
 def test_every_link_leads_somewhere():
-    pages = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+    pages = {
+        path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("figures/*.md")]
+    }
     for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb"), *ROOT.glob("figures/*.ipynb")]:
         cells = json.loads(path.read_text())["cells"]
         pages[path] = "".join(line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"])

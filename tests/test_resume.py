@@ -41,7 +41,7 @@ def test_a_killed_run_ends_with_the_same_weights(cli, monkeypatch, tmp_path):
 def test_it_saves_at_least_once_a_minute(monkeypatch):
     clock, saves = count(step=7), [0]  # every step takes seven seconds
     monkeypatch.setattr(training, "time", SimpleNamespace(monotonic=clock.__next__))
-    monkeypatch.setattr(training, "_save", lambda *arguments: saves.append(arguments[-1].seconds))
+    monkeypatch.setattr(training, "save_state", lambda *arguments: saves.append(arguments[-1]["seconds"]))
     config = configure("smoke", validate_every=640)
     training.fit(config, prepare(config), torch.device("cpu"), Path("resume.safetensors"))
     assert saves[-1] >= 140 and max(later - earlier for earlier, later in pairwise(saves)) < 60

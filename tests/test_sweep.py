@@ -10,8 +10,8 @@ import pytest
 from conftest import shell
 
 from knreader.cloze.config import configure
-from knreader.study.plans import read_plan
-from knreader.study.workspace import Workspace
+from knreader.experiments.plans import read_plan
+from knreader.runs.workspace import Workspace
 
 PLAN = 'preset = "smoke"\n[[runs]]\nseed = [1, 2, 3]\nbudget = 9600\nvalidate_every = 960\n'
 

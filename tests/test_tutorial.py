@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from conftest import ROOT, needs_spacy, shell
 
+from knreader.core.scores import Scores
 from knreader.data.sources import SAMPLE
-from knreader.study.records import Scores
-from knreader.study.trial import trial_table
+from knreader.experiments.own_facts import facts_verdict
 
 
 @needs_spacy
@@ -41,4 +41,4 @@ def test_the_verdict_follows_a_known_effect(rewired, own, size, words):
         return SimpleNamespace(scores={"test": scores}, data={"kind": "sample"}, config=SimpleNamespace(preset="smoke"))
 
     arms = {"AS Reader": 0.6, "Rewired facts": rewired, "Your facts": own}
-    assert words in trial_table({label: [run(accuracy) for _ in range(3)] for label, accuracy in arms.items()}).title
+    assert words in facts_verdict({label: [run(accuracy) for _ in range(3)] for label, accuracy in arms.items()}).title

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from conftest import ROOT, shell
 
-from knreader.study.copies import PARTS
+from knreader.deploy.copies import PARTS
 
 
 def test_the_wheel_asks_and_experiments_outside_the_checkout(tmp_path, monkeypatch):

@@ -11,16 +11,16 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ..data.files import write_text
+from ..core.files import write_text
 
 # %% ../../nbs/answers/02_answer.ipynb #d4b1c4f5
 Grid = tuple[str, list[list[str]]]  # a caption, and rows under a header
 _FACT = "{subject} - {relation} - {object}"
 
 
-def _moved(trial: dict[str, Any], answer: str) -> str:
-    points = f"{round(100 * trial['change'], 1) + 0:+.1f} points"
-    return points if trial["answer"] == answer else f"{points}, and the answer becomes {trial['answer']}"
+def _moved(effect: dict[str, Any], answer: str) -> str:
+    points = f"{round(100 * effect['change'], 1) + 0:+.1f} points"
+    return points if effect["answer"] == answer else f"{points}, and the answer becomes {effect['answer']}"
 
 
 def _grids(answer: str, scores: dict[str, float], evidence: dict[str, Any]) -> list[Grid]:
@@ -40,9 +40,9 @@ def _grids(answer: str, scores: dict[str, float], evidence: dict[str, Any]) -> l
         for one in map(statements.__getitem__, ranked):
             rows.append([one["statement"], *(f"{one[name]:.2f}" for name in ("linguistic", "rte", "beta"))])
         grids.append((f"Against the likeliest sentence: {evidence['sentence']}", rows))
-    if judged := [statements[one] for one in ranked if "entailed" in statements.get(one, {})]:
-        rows = [[one["statement"], f"{one['entailed']:.1%}", one["premise"]] for one in judged]
-        grids.append(("The pretrained judge", [["Statement", "Follows", "From"], *rows]))
+    if entailed := [statements[one] for one in ranked if "entailed" in statements.get(one, {})]:
+        rows = [[one["statement"], f"{one['entailed']:.1%}", one["premise"]] for one in entailed]
+        grids.append(("The cross-encoder", [["Statement", "Follows", "From"], *rows]))
     return grids
 
 

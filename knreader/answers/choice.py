@@ -13,24 +13,18 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from scipy.special import expit, softmax
 
 from .answer import Answer
-from .typed import Span, Typed, spans_of, tidy, uncased, unknown_words
-from ..data.cache import Arrays
-from ..data.files import InputError
+from .typed import Span, Typed, shaded, spans_of, tidy, uncased, unknown_words
+from ..core.files import InputError
+from ..core.registry import load_reader
 from ..data.mctest import Choice, Story
-from ..data.sample import SAMPLE_READER_NOTICE
-from ..data.text import Sentence, split_sentences, written
-from ..mctest.baselines import pick, window_terms
-from ..mctest.evaluation import UNTRAINED, answer, find_choice_reader
-from ..mctest.items import Item, make_items
-from ..mctest.joint import Joint
+from ..data.text import Sentence, split_sentences
+from ..mctest.baselines import pick
 from ..mctest.parsing import parse
+from ..mctest.readers import ChoiceAnswerer
 from ..mctest.words import story_sentences
-from ..pretrained.entailment import find_judge, pairs_of
 
 # %% ../../nbs/answers/04_choice.ipynb #ec316197
 def _names(story: Typed) -> set[str]:
@@ -64,25 +58,15 @@ def recased(story: Typed, question: str, options: Sequence[str]) -> Story:
     return Story("", _capitalised(story.text, names, starts), (choice,))
 
 # %% ../../nbs/answers/04_choice.ipynb #d4e194f0
-def _written(tokens: Sentence) -> str:
-    text = written(tokens)
-    return text[:1].upper() + text[1:]
-
-
-def _evidence(story: Typed, options: Sequence[str], item: Item, reading: Arrays) -> dict[str, Any]:
-    spans = _sentence_spans(item.sentences, spans_of((word for one in item.sentences for word in one), story.text))
-    best, weights = int(reading["selection"].argmax()), reading["selection"].tolist()
-    statements = [
-        {"option": option, "statement": _written(item.statements[n])}
-        | {name: float(reading[name][best, n]) for name in ("linguistic", "rte", "beta")}
-        for option, n in zip(options, np.argsort(item.order), strict=True)
-    ]
-    if "odds" in reading:
-        pairs = pairs_of(item, reading)
-        for statement, n in zip(statements, np.argsort(item.order), strict=True):
-            statement |= {"premise": pairs[n][0], "entailed": float(expit(reading["odds"][n]))}
-    marks = [{"start": start, "end": end, "weight": w} for (start, end), w in zip(spans, weights, strict=True)]
-    return {"attention": marks, "sentence": story.text[slice(*spans[best])], "statements": statements}
+def _evidence(story: Typed, options: Sequence[str], found: dict[str, Any]) -> dict[str, Any]:
+    evidence: dict[str, Any] = {"attention": [], "sentence": None}
+    if "sentences" in found:
+        sentences, selection = found.pop("sentences"), found.pop("selection")
+        spans = _sentence_spans(sentences, spans_of((word for one in sentences for word in one), story.text))
+        start, end = spans[selection.argmax()]
+        evidence = {"attention": shaded(spans, selection), "sentence": story.text[start:end]}
+    statements = zip(options, found.pop("statements", []), strict=False)
+    return evidence | {"statements": [{"option": option} | one for option, one in statements]} | found
 
 # %% ../../nbs/answers/04_choice.ipynb #513c4549
 MAX_OPTIONS = 26
@@ -100,22 +84,15 @@ def _options(given: Sequence[str]) -> list[str]:
 
 def choose(story: Typed, question: str, given: Sequence[str], model: str) -> Answer:
     "The answer to a multiple-choice question."
-    question, options, notes = tidy(question, "the question"), _options(given), list[str]()
-    evidence: dict[str, Any] = {"model": Path(model).name, "question": question, "story": story.text, "notes": notes}
-    if model.lower() in UNTRAINED:
-        asked = Story("", uncased(story.text), (Choice(uncased(question), tuple(map(uncased, options))),))
-        scores = softmax(window_terms([asked])[0] @ UNTRAINED[model.lower()])
-        evidence |= {"attention": [], "sentence": None, "statements": []}
+    question, options = tidy(question, "the question"), _options(given)
+    reader = load_reader(model, "choice", torch.device("cpu"))
+    assert isinstance(reader, ChoiceAnswerer)
+    if reader.parses:
+        asked = recased(story, question, options)
     else:
-        judge = find_judge(model, cpu := torch.device("cpu"))
-        saved = find_choice_reader("as-rte" if judge else model, cpu)
-        [item] = make_items([asked := recased(story, question, options)])
-        [reading], reader = answer(saved, [item]), saved.part("as-rte")
-        assert isinstance(reader, Joint)
-        notes += unknown_words(story.tokens, reader.selector.matcher.words)
-        notes += [SAMPLE_READER_NOTICE] * (saved.kind == "sample")
-        [reading] = judge.read([item], [reading]) if judge else [reading]
-        scores = reading["answers"][np.argsort(item.order)]
-        evidence |= _evidence(story, options, item, reading)
+        asked = Story("", uncased(story.text), (Choice(uncased(question), tuple(map(uncased, options))),))
+    scores, found = reader.explain(asked)
+    notes = [*unknown_words(story.tokens, reader.words), *reader.notes]
+    evidence = {"model": Path(model).name, "question": question, "story": story.text, "notes": notes}
     best = options[pick(scores, asked.questions[0].options)]
-    return Answer(best, dict(zip(options, scores.tolist(), strict=True)), evidence)
+    return Answer(best, dict(zip(options, scores.tolist(), strict=True)), evidence | _evidence(story, options, found))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .dataset import SPARE, Split, Vocabulary, phrases
-from ..data.cache import Array
+from ..core.cache import Array
 from ..data.questions import mentions
 from ..kernels.packing import Layout, device_ranges, upload
 
@@ -114,14 +114,14 @@ class Renaming(Batcher):
         capitals = counts * np.array([len(word) > 1 and word[0].isupper() for word in asked.words])
         names = np.bincount(rows, capitals, size) > 0.95 * np.bincount(rows, counts, size)
         names &= np.bincount(rows[asked.candidates[asked.candidates >= 0]], minlength=size) > 0
-        self._chance = torch.tensor(share * names, dtype=torch.float32, device=device)
+        self._probability = torch.tensor(share * names, dtype=torch.float32, device=device)
         self._own = self._renamed = torch.arange(size, device=device)
 
     def _words(self, windows: Array) -> Tensor:
         return self._renamed.index_select(0, super()._words(windows))
 
     def __call__(self, rows: Array) -> Batch:
-        chosen, size = torch.rand_like(self._chance) < self._chance, len(self._own)
+        chosen, size = torch.rand_like(self._probability) < self._probability, len(self._own)
         self._renamed = torch.randint_like(self._own, size - SPARE, size).where(chosen, self._own)
         return super().__call__(rows)
 

@@ -9,8 +9,8 @@ __all__ = ['INTERACTIONS', 'PRESETS', 'Config', 'configure']
 from dataclasses import dataclass
 from typing import Any
 
-from ..data.settings import checked, setting
-from ..data.sources import KINDS
+from ..core.registry import settings_for
+from ..core.settings import Settings, checked, setting
 from ..knowledge.facts import SOURCES
 
 # %% ../../nbs/cloze/01_config.ipynb #645240e2
@@ -18,14 +18,10 @@ INTERACTIONS = ("ctx-ctx", "kn-ctx", "ctx-kn", "kn-kn")
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Settings):
     "The settings of one run. Make one with `configure`."
 
-    preset: str = setting("paper", "The settings to start from", "auto", "smoke", "cpu", "paper")
-    model: str = setting("knreader", "Which reader", "knreader", "as-reader")
     task: str = setting("CN", "Common nouns, named entities, or the two together", "CN", "NE", "both")
-    data: str = setting("auto", "The kind of data", "auto", *KINDS)
-    seed: int = setting(1, "Decides the first weights, the order of questions and dropout", within=(0, 2**31 - 1))
 
     facts: int = setting(50, "Facts retrieved for each question", within=(0, 2000))
     source: str = setting("selected", "Which of ConceptNet's facts to use", *SOURCES)
@@ -62,6 +58,11 @@ class Config:
         "auto", "Of products in training; auto is bf16 if the device has it", "auto", "fp32", "bf16"
     )
 
+    @property
+    def label(self) -> str:
+        "The reader, with the size of its memory."
+        return f"{self.model}-{self.facts}" if self.facts else self.model
+
 # %% ../../nbs/cloze/01_config.ipynb #fde1a404
 PRESETS: dict[str, dict[str, Any]] = {"paper": {}}
 PRESETS["cpu"] = {
@@ -82,16 +83,13 @@ PRESETS["cpu"] = {
 PRESETS["smoke"] = PRESETS["cpu"] | {"hidden": 16, "embedding": 16, "batch": 32, "budget": 640, "validate_every": 160}
 
 # %% ../../nbs/cloze/01_config.ipynb #4504ed07
-_NO_KNOWLEDGE: dict[str, Any] = {"facts": 0, "interactions": "ctx-ctx"} | {
-    name: getattr(Config, name) for name in ("source", "memory", "gamma", "start", "control", "mixing", "retrieval")
-}
-
-
 def configure(preset: str = "auto", **settings: Any) -> Config:
     "A preset with some settings changed. `auto` is `paper` with a GPU and `cpu` without."
-    if (preset := checked(Config, "preset", preset)) == "auto":
+    preset = checked(Config, "preset", preset)
+    if preset == "auto":
         import torch
 
         preset = "paper" if torch.cuda.is_available() else "cpu"
-    values = PRESETS[preset] | {name: checked(Config, name, value) for name, value in settings.items()}
-    return Config(preset=preset, **values | (_NO_KNOWLEDGE if values.get("model") == "as-reader" else {}))
+    whole_table = {"source": "all"} if settings.get("kb") else {}
+    config: Config = settings_for(Config, PRESETS[preset] | {"preset": preset}, whole_table | settings)
+    return config

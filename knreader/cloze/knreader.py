@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .as_reader import ASReader, Reading
 from .batches import Batch, Memory
 from .config import INTERACTIONS, Config
-from ..kernels.attention import dots, mix
+from ..kernels.attention import dots, gather, mix
 
 # %% ../../nbs/cloze/07_knreader.ipynb #5e0e816a
 def attend(match: Tensor, filled: Tensor) -> Tensor:
@@ -23,10 +23,13 @@ def attend(match: Tensor, filled: Tensor) -> Tensor:
 class KnReader(ASReader):
     "The Knowledgeable Reader."
 
+    uses_facts = True
+
     def __init__(self, config: Config, words: int) -> None:
         super().__init__(config, words)
         self.used = [INTERACTIONS.index(name) for name in config.interactions.split(",")]
         self.weights = nn.Parameter(torch.ones(len(self.used)) / (len(self.used) if config.start == "mean" else 1))
+        self.attention: nn.Module | None = None  # a subclass may set one, to match words and facts in its own way
 
     def remember(self, memory: Memory, embedded: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
         "The keys and the values, each as a table of states and every question's rows of it."
@@ -36,6 +39,13 @@ class KnReader(ASReader):
             states.append(self.bigru(vectors, rows, link.layout, initial))
         values = states[2], memory.object
         return [(states[0], memory.subject) if self.config.memory == "subj-obj" else values, values]
+
+    def match(self, states: Tensor, reads: Tensor, keys: tuple[Tensor, Tensor]) -> Tensor:  # (questions, reads, facts)
+        "How well each blank and mention fits each fact's key. In the paper it is their dot product."
+        if self.attention is None:
+            return dots(states, reads, *keys)
+        logits: Tensor = self.attention(gather(states, reads), gather(*keys))
+        return logits
 
     def gammas(
         self, states: Tensor, reads: Tensor, attention: Tensor, values: tuple[Tensor, Tensor]
@@ -47,12 +57,12 @@ class KnReader(ASReader):
         "Each interaction's logit for every mention, and the attention to the facts."
         memory, size = batch.memory, len(batch.answer)
         text, *links = self.embed([batch.text, *(memory.chain if memory else ())])
-        states = self.bigru(*text, batch.text.layout)
+        states = self.encode(*text, batch.text.layout)
         keys, values = self.remember(memory, links) if memory else [(states, batch.mention[:, :0])] * 2
         blank = torch.arange(size, device=states.device)[:, None]
         reads = torch.cat([blank, batch.mention], 1)
 
-        attention = attend(dots(states, reads, *keys), keys[1][:, None] >= 0)
+        attention = attend(self.match(states, reads, keys), keys[1][:, None] >= 0)
         query_gamma, gamma = self.gammas(states, reads, attention, values)
         query_attention, mention_attention, query = attention[:, 0], attention[:, 1:], states[:size]
         both = torch.cat([query, query_gamma * query + (1 - query_gamma) * mix(query_attention, *values)])

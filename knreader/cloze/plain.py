@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .config import Config
 from .dataset import Split, Vocabulary, relation_word
-from ..data.cache import Array
+from ..core.cache import Array
 
 # %% ../../nbs/cloze/05_plain.ipynb #4434edb4
 @dataclass(frozen=True)

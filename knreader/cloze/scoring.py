@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .as_reader import ASReader, attention_sum
-from .batches import Batcher
-from ..data.cache import Array
-from ..data.progress import bar
+from .batches import Batch, Batcher
+from ..core.cache import Array
+from ..core.progress import bar
 from ..data.questions import Questions
 
 # %% ../../nbs/cloze/09_scoring.ipynb #73cbbb02
@@ -34,22 +35,25 @@ def probabilities(reader: ASReader, batcher: Batcher) -> dict[str, Array]:
     reader.eval()
     questions, names = batcher.split.questions, reader.config.interactions.split(",")
     views = {"full": slice(None)}
-    if len(names) > 1:
+    own_forward = type(reader).forward is not ASReader.forward  # then its score is no sum of terms
+    if len(names) > 1 and not own_forward:
         views |= {name: slice(n, n + 1) for n, name in enumerate(names)}
         views |= {"knowledge": slice(1, None)} if names[0] == "ctx-ctx" else {}
+
+    def log_probabilities(batch: Batch) -> list[Tensor]:
+        if own_forward:
+            return [reader(batch)]
+        terms = reader.read(batch).terms
+        return [attention_sum(terms[:, view].sum(1), batch.candidate, reader.config.pooling) for view in views.values()]
+
     order, found = [], []
     with bar("Scoring", len(questions), "questions") as advance:
         for rows in scoring_rows(questions):
-            batch = batcher(rows)
-            terms, pooling = reader.read(batch).terms, reader.config.pooling
-            found.append(
-                torch.stack([attention_sum(terms[:, v].sum(1), batch.candidate, pooling) for v in views.values()])
-            )
+            found.append(torch.stack(log_probabilities(batcher(rows))))
             order.append(rows)
             advance(len(rows))
-    return dict(
-        zip(views, torch.cat(found, dim=1).exp().cpu().numpy()[:, np.concatenate(order).argsort()], strict=True)
-    )
+    tables = torch.cat(found, dim=1).exp().cpu().numpy()
+    return dict(zip(views, tables[:, np.concatenate(order).argsort()], strict=True))
 
 
 def correctness(reader: ASReader, batcher: Batcher) -> dict[str, Array]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import multimode
 from typing import NamedTuple
 
-from ..data.files import InputError
+from ..core.files import InputError
 from .facts import RELATIONS, relation_name
 
 Top = list[tuple[int, str]]  # the first lines, with their numbers

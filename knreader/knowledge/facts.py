@@ -18,8 +18,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..data.cache import Array, Arrays, from_array, to_array
-from ..data.files import InputError
+from ..core.cache import Array, Arrays, from_array, to_array
+from ..core.files import InputError
 
 # %% ../../nbs/knowledge/01_facts.ipynb #5c9a3112
 class Fact(NamedTuple):

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 
-from ..data.cache import cached, digest
-from ..data.files import InputError, read_lines
-from ..data.progress import counted
+from ..core.cache import cached, digest
+from ..core.files import InputError, read_lines
+from ..core.progress import counted
 from .columns import NEEDED, Top, cells_of, find_columns
 from .facts import Fact, Facts, collect, node_name, relation_name
 

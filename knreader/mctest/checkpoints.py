@@ -6,23 +6,24 @@
 __all__ = ['CHOICE_VERSION', 'Network', 'Saved', 'save_networks', 'load_networks']
 
 # %% ../../nbs/mctest/13_checkpoints.ipynb #b884e98e
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
-from ..data.cache import Arrays, from_array, load_arrays, save_arrays, to_array
-from ..data.files import InputError
+from ..core.cache import Arrays, group, save_arrays, to_array
+from ..core.checkpoints import as_tensors, opened, weights_of
+from ..core.registry import reader_named
 from .config import ChoiceConfig, configure_choice
 from .entailment import Entailment
-from .fitting import under, weights_of
 from .joint import Joint
 from .matcher import Ranker
 
 # %% ../../nbs/mctest/13_checkpoints.ipynb #5890cb67
 CHOICE_VERSION = 1
 Network = Ranker | Entailment | Joint
-_NETWORKS: dict[str, type[Network]] = {"teacher": Ranker, "entailment": Entailment, "as-rte": Joint}
+_One = TypeVar("_One", Ranker, Entailment, Joint)
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ class Saved:
     networks: dict[ChoiceConfig, Network]
     kind: str
 
-    def part(self, model: str) -> Network | None:
-        "The network of one model."
-        return next((network for config, network in self.networks.items() if config.model == model), None)
+    def find(self, kind: type[_One]) -> _One | None:
+        "The network of one kind."
+        return next((network for network in self.networks.values() if isinstance(network, kind)), None)
 
 
 def save_networks(path: Path, saved: Saved) -> None:
@@ -42,26 +43,18 @@ def save_networks(path: Path, saved: Saved) -> None:
     parts, arrays = [], Arrays()
     for config, network in saved.networks.items():
         words = (network.selector if isinstance(network, Joint) else network).matcher.words
-        parts.append({"config": asdict(config), "words": words})
+        parts.append({"config": config.stored(), "words": words})
         arrays |= weights_of(network, f"{config.model}/")
     save_arrays(path, arrays | {"networks": to_array({"version": CHOICE_VERSION, "data": saved.kind, "parts": parts})})
 
 
 def load_networks(path: Path, device: torch.device) -> Saved:
     "Read a checkpoint, ready to answer."
-    arrays, networks = load_arrays(path), dict[ChoiceConfig, Network]()
-    try:
-        about = from_array(arrays["networks"])
-        if about["version"] > CHOICE_VERSION:
-            raise InputError(f"written by a newer knreader (format {about['version']}); upgrade to read it")
-        for part in about["parts"]:
-            config = configure_choice(**part["config"])
-            with torch.random.fork_rng([]):
-                networks[config] = _NETWORKS[config.model](config, part["words"])
-            networks[config].load_state_dict(under(arrays, f"{config.model}/"))
-        kind = about["data"]
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (KeyError, TypeError, ValueError, RuntimeError):
-        raise InputError(f"{path}: not a checkpoint of a multiple-choice reader") from None
+    networks: dict[ChoiceConfig, Network] = {}
+    with opened(path, "networks", CHOICE_VERSION, "a multiple-choice reader") as (header, arrays):
+        for stored in header["parts"]:
+            config = configure_choice(**stored["config"])
+            networks[config] = reader_named(config.model).network(config, stored["words"])
+            networks[config].load_state_dict(as_tensors(group(arrays, config.model)))
+        kind = header["data"]
     return Saved({config: network.to(device).eval() for config, network in networks.items()}, kind)

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..data.cache import Array, Arrays
+from ..core.cache import Array, Arrays
 from ..data.text import Sentence
 from .baselines import Passage, distance
 from .parsing import Parse, grammar, matches

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.cache import Arrays, cached, digest, from_array, to_array
-from ..data.files import InputError
+from ..core.cache import Array, Arrays, cached, digest, from_array, to_array
+from ..core.files import InputError
+from ..core.progress import counted, say
 from ..data.mctest import Story, answer_file, read_mctest, read_stories
-from ..data.progress import counted, say
 from ..data.text import Sentence, tokenize
 from .features import Indexed, describe
 from .parsing import parse, with_types
@@ -49,6 +49,10 @@ class Item:
     def negated(self) -> bool:
         "Whether it asks what is not so."
         return is_negated(self.question)
+
+    def as_given(self, values: Array) -> Array:
+        "A value for each option, in the order in which the options were given."
+        return values[np.argsort(self.order)]
 
 
 def _tokens(text: str) -> Sentence:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.cache import Array
+from ..core.cache import Array
 from ..data.text import Sentence
 from ..data.vectors import Vectors
 from .config import ChoiceConfig
@@ -114,7 +114,7 @@ class Ranker(nn.Module):
 
     def __init__(self, config: ChoiceConfig, words: list[str]) -> None:
         super().__init__()
-        self.teacher = config.model == "teacher"
+        self.teacher = config.task == "WikiQA"
         self.matcher = Matcher(
             config, words, nn.LSTM if self.teacher else nn.RNN, self.teacher and config.has("matches")
         )

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from nltk import Tree
 
-from ..data.progress import counted
+from ..core.progress import counted
 from ..data.tagging import SPELLING, spacy_model
 from ..data.text import Sentence
 from .words import root

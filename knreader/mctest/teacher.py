@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.cache import Array
-from ..data.files import InputError
+from ..core.cache import Array
+from ..core.files import InputError
 from ..data.teaching import read_wikiqa
 from ..data.text import Sentence, tokenize
 from ..data.vectors import Vectors

@@ -11,8 +11,8 @@ from functools import lru_cache
 
 from nltk.stem import PorterStemmer
 
+from ..data.lemmas import is_stop_word, lemma
 from ..data.text import Sentence, split_sentences, tokenize
-from ..knowledge.retrieval import is_stop_word, lemma
 
 # %% ../../nbs/mctest/02_words.ipynb #7044bcb1
 _NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from ..data.files import InputError
-from ..data.progress import say
+from ..core.files import InputError
+from ..core.progress import say
 
 # %% ../../nbs/pretrained/01_models.ipynb #cd331a7d
 def _toy(kind: str) -> tuple[Any, Any]:
