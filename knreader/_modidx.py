@@ -42,6 +42,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'knreader/answers/cloze.py')},
             'knreader.answers.evaluation': { 'knreader.answers.evaluation._graded': ( 'answers/evaluation.html#_graded',
                                                                                       'knreader/answers/evaluation.py'),
+                                             'knreader.answers.evaluation._scores': ( 'answers/evaluation.html#_scores',
+                                                                                      'knreader/answers/evaluation.py'),
                                              'knreader.answers.evaluation.evaluate': ( 'answers/evaluation.html#evaluate',
                                                                                        'knreader/answers/evaluation.py')},
             'knreader.answers.playground': { 'knreader.answers.playground._reply': ( 'answers/playground.html#_reply',

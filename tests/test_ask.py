@@ -241,3 +241,13 @@ def test_the_name_of_a_file_is_not_taken_for_a_story(tmp_path):
     (path := tmp_path / "my story.txt").write_text("A fox saw a hen.")
     with pytest.raises(ValueError, match="pass Path"):
         ask(str(path), "The ___ hid.")
+
+
+@pytest.mark.parametrize("again", ["hen- a", "-hen, a", "hen/ a", "hen+ a", "~hen~ a", ".hen a", "'hen' a"])
+def test_a_mark_beside_a_word_never_overwrites_its_score(again):
+    found = ask(f"A hen met a fox. The hen ate. The hen slept. A boy saw the {again} fat one.", "Then the ___ hid.")
+    assert sum(found.scores.values()) == pytest.approx(1) and found.answer == max(found.scores, key=found.scores.get)
+    if "-" in again:  # which is a dash, so the word is the hen's fourth mention
+        story = found.evidence["story"]
+        assert [story[one["start"] : one["end"]] for one in found.evidence["attention"]].count("hen") == 4
+        assert [word for word in found.scores if "hen" in word] == ["hen"]

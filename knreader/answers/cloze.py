@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PROPOSED', 'propose_candidates', 'fill_blank']
 
-# %% ../../nbs/answers/03_cloze.ipynb #e31f5581
+# %% ../../nbs/answers/03_cloze.ipynb #4dbb8ae8
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -58,7 +59,7 @@ def _given(candidates: str | Iterable[str], story: Typed) -> dict[str, str]:
         raise InputError("give at least two candidates, between commas")
     return found
 
-# %% ../../nbs/answers/03_cloze.ipynb #382fd1c9
+# %% ../../nbs/answers/03_cloze.ipynb #ef3c31c4
 PROPOSED = 10
 
 
@@ -84,10 +85,12 @@ def propose_candidates(reader: ClozeAnswerer, tokens: Sequence[str], question: S
 
 
 def _as_spelled(words: Iterable[str], story: Typed) -> dict[str, str]:
+    "Each token's usual spelling. It keeps the marks at its ends, so that no two tokens are spelled alike."
     spellings = {word: Counter[str]() for word in words}
     for token, (start, end) in zip(story.tokens, story.spans, strict=True):
         if token in spellings:
-            spellings[token][story.text[start:end]] += 1
+            before, *_, after = re.split(r"[^\W_]+", token)
+            spellings[token][before + story.text[start:end] + after] += 1
     return {word: counts.most_common(1)[0][0] for word, counts in spellings.items()}
 
 # %% ../../nbs/answers/03_cloze.ipynb #603eb1eb

@@ -20,7 +20,7 @@ from ..data.mctest import LETTERS
 from ..data.question_files import format_of, read_questions
 from ..stats.intervals import accuracy_interval
 
-# %% ../../nbs/answers/07_evaluation.ipynb #fac277c0
+# %% ../../nbs/answers/07_evaluation.ipynb #0d44e4ff
 def _graded(questions: list[Question], predictions: list[Prediction], stories: bool) -> dict[str, Any]:
     answered = [(one, prediction) for one, prediction in zip(questions, predictions, strict=True) if one.answer >= 0]
     if not answered:
@@ -31,6 +31,14 @@ def _graded(questions: list[Question], predictions: list[Prediction], stories: b
         numbers: dict[str, int] = {}
         position = np.array([numbers.setdefault(one.story or one.question, len(numbers)) for one, _ in answered])
     return {"accuracy": float(right.mean()), "interval": list(accuracy_interval(right, position, stories))}
+
+
+def _scores(question: Question, prediction: Prediction) -> dict[str, float]:
+    "The probability of each option. MCTest's format lets an option stand twice, and then it gets both shares."
+    scores = dict.fromkeys(question.options, 0.0)
+    for option, probability in zip(question.options, prediction.probabilities.tolist(), strict=True):
+        scores[option] += probability
+    return scores
 
 
 def evaluate(questions: Any, model: str | Path, kb: str | Path | None = None, device: str = "auto") -> dict[str, Any]:
@@ -47,7 +55,7 @@ def evaluate(questions: Any, model: str | Path, kb: str | Path | None = None, de
             "id": question.id,
             "prediction": question.options[prediction.option],
             "answer": question.options[question.answer] if question.answer >= 0 else None,
-            "scores": dict(zip(question.options, prediction.probabilities.tolist(), strict=True)),
+            "scores": _scores(question, prediction),
         }
         for question, prediction in zip(asked, predictions, strict=True)
     ]

@@ -35,8 +35,9 @@ def uncased(text: str) -> str:
     lower = "".join(letter.lower()[0] for letter in text)
     return re.sub(rf"\b({'|'.join(_ABBREVIATED)})(?=\.)", lambda match: _ABBREVIATED[match[0]], lower)
 
-# %% ../../nbs/answers/01_typed.ipynb #59cbfa46
+# %% ../../nbs/answers/01_typed.ipynb #96395308
 Span = tuple[int, int]
+_LOOSE_HYPHEN = re.compile(r"(?<=\w)-(?![\w-])|(?<![\w-])-(?=[^\W\d])")  # as in "the fox- a sly one"
 
 
 def spans_of(tokens: Iterable[str], text: str) -> list[Span]:
@@ -70,7 +71,8 @@ def typed_story(story: str) -> Typed:
     if (body := without_licence(story)) != story:
         body = re.sub(r"(?i)\A\s*(produced|e-?text prepared) by ([^\S\n]*\S.*\n){1,5}(?=\s*\n)", "", body)
     text = tidy(body, "the story", MAX_STORY)
-    tokens = tokenize(uncased(text))
+    dashed = _LOOSE_HYPHEN.sub(" -- ", text)
+    tokens = tokenize(uncased(dashed))
     return Typed(text, tokens, spans_of(tokens, text))
 
 # %% ../../nbs/answers/01_typed.ipynb #5766b59f
