@@ -103,12 +103,15 @@ class Batcher:
         text, answer = Text(self._words(windows), layout), upload(questions.answer[rows], self.device)
         return Batch(text, upload(mention, self.device), candidate, answer, self._memory(rows), counts)
 
-# %% ../../nbs/cloze/04_batches.ipynb #6812dc1f
+# %% ../../nbs/cloze/04_batches.ipynb #6532438b
 class Renaming(Batcher):
     "Makes training batches in which some names are strangers."
 
-    def __init__(self, split: Split, vocabulary: Vocabulary, device: torch.device, share: float) -> None:
+    def __init__(
+        self, split: Split, vocabulary: Vocabulary, device: torch.device, share: float, shuffle: bool = False
+    ) -> None:
         super().__init__(split, vocabulary, device)
+        self._shuffle = shuffle
         asked, size = split.questions, len(vocabulary)
         rows, counts = vocabulary.rows(asked.words), np.bincount(asked.tokens, minlength=len(asked.words))
         capitals = counts * np.array([len(word) > 1 and word[0].isupper() for word in asked.words])
@@ -123,6 +126,8 @@ class Renaming(Batcher):
     def __call__(self, rows: Array) -> Batch:
         chosen, size = torch.rand_like(self._probability) < self._probability, len(self._own)
         self._renamed = torch.randint_like(self._own, size - SPARE, size).where(chosen, self._own)
+        if self._shuffle:
+            self._renamed[-SPARE:] = size - SPARE + torch.randperm(SPARE, device=self.device)
         return super().__call__(rows)
 
 # %% ../../nbs/cloze/04_batches.ipynb #9a3ed57f

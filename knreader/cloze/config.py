@@ -13,7 +13,7 @@ from ..core.registry import settings_for
 from ..core.settings import Settings, checked, setting
 from ..knowledge.facts import SOURCES
 
-# %% ../../nbs/cloze/01_config.ipynb #645240e2
+# %% ../../nbs/cloze/01_config.ipynb #7aa8b175
 INTERACTIONS = ("ctx-ctx", "kn-ctx", "ctx-kn", "kn-kn")
 
 
@@ -31,7 +31,9 @@ class Config(Settings):
         ",".join(INTERACTIONS), "The terms of Eq. 13 to use, between commas", *INTERACTIONS, several=True
     )
     start: str = setting("sum", "Eq. 13 starts as the sum of its terms, or as their mean", "sum", "mean")
-    control: str = setting("none", "Spoil the facts, to see what they were worth", "none", "rewired", "borrowed")
+    control: str = setting(
+        "none", "Spoil the facts, to see what they were worth", "none", "rewired", "borrowed", "exchanged"
+    )
 
     matching: str = setting("none", "Tell each mention how its words match the question's", "none", "features")
     rereading: str = setting("none", "Read the mentions again, gated by the question", "none", "gated")
@@ -57,6 +59,9 @@ class Config(Settings):
     precision: str = setting(
         "auto", "Of products in training; auto is bf16 if the device has it", "auto", "fp32", "bf16"
     )
+
+    unknown: str = setting("none", "Words that get random vectors, as a user's own terms do", "none", "candidates")
+    planted: float = setting(0.0, "Oracle: share of questions given a fact made from the answer", within=(0, 1))
 
     @property
     def label(self) -> str:

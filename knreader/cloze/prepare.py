@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rewire', 'with_facts', 'own_split', 'thinned', 'provenance', 'prepare']
 
-# %% ../../nbs/cloze/03_prepare.ipynb #27d2de7c
+# %% ../../nbs/cloze/03_prepare.ipynb #d510e85a
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -18,8 +18,11 @@ from .batches import training_order
 from .config import Config
 from .dataset import Dataset, Split, borrowed, word_counts
 from .own_questions import given_facts, packed, with_more_facts
+from .planting import planted
+from .unknown_words import exchanged, with_unknown_words
 from ..core.answering import Question
 from ..core.cache import Arrays, cached, checksum, digest
+from ..core.files import InputError
 from ..core.progress import say
 from ..data.own_splits import own_provenance, own_splits
 from ..data.questions import Questions, join_questions
@@ -38,7 +41,7 @@ def rewire(facts: Facts, seed: int = 0) -> Facts:
     triples[triples[:, 1].argsort(kind="stable"), 2] = triples[shuffled, 2]
     return replace(facts, triples=triples)
 
-# %% ../../nbs/cloze/03_prepare.ipynb #8092154b
+# %% ../../nbs/cloze/03_prepare.ipynb #a8b1a81c
 def with_facts(
     questions: Questions, table: Path | None, config: Config, keep: bool = True, whole: bool = False
 ) -> Split:
@@ -50,12 +53,15 @@ def with_facts(
     def make() -> Arrays:
         facts = select(load_facts(table, whole), config.source)
         facts = rewire(facts) if rewired else facts
-        split = Split(questions, facts, retrieve(questions, facts, config.facts, config.retrieval)[0]).compact()
+        if config.control == "exchanged":
+            split = exchanged(questions, facts, config.facts, config.retrieval)
+        else:
+            split = Split(questions, facts, retrieve(questions, facts, config.facts, config.retrieval)[0]).compact()
         return split.facts.to_arrays() | {"memory": split.memory}
 
     if keep:
         order = [] if config.retrieval == Config.retrieval else [config.retrieval]
-        settings = whole, config.source, config.facts, rewired, *order
+        settings = whole, config.source, config.facts, "exchanged" if config.control == "exchanged" else rewired, *order
         key = digest(2, version("simplemma"), checksum(questions.to_arrays()), table, *settings)
         arrays = cached("memories", key, make)
     else:
@@ -65,13 +71,15 @@ def with_facts(
         say(f"Warning: no question gets a fact. Each candidate takes {config.facts} // the number of candidates.")
     return borrowed(split) if config.control == "borrowed" else split
 
-# %% ../../nbs/cloze/03_prepare.ipynb #04edc7ff
+# %% ../../nbs/cloze/03_prepare.ipynb #dee2f94d
 def own_split(questions: Sequence[Question], table: Path | None, config: Config, whole: bool) -> Split:
     "A user's questions, with their own facts and those retrieved from a table."
     split = with_facts(packed(questions), table, config, keep=False, whole=whole)
     if not (config.facts and any(question.facts for question in questions)):
         return split
     facts, memory = given_facts(questions)
+    if config.control == "exchanged":
+        raise InputError("the control exchanged needs a table of facts; for questions' own, use rewired or borrowed")
     if config.control == "rewired":
         facts = rewire(facts)
     elif config.control == "borrowed":
@@ -84,7 +92,7 @@ def thinned(split: Split, share: float, seed: int) -> Split:
     rows = np.sort(training_order(split.questions.story, seed, 0)[: max(1, round(share * len(split)))])
     return Split(split.questions.take(rows), split.facts, split.memory[rows])
 
-# %% ../../nbs/cloze/03_prepare.ipynb #93535f72
+# %% ../../nbs/cloze/03_prepare.ipynb #9711cbce
 def _tasks(config: Config) -> list[str]:
     return ["CN", "NE"] if config.task == "both" else [config.task]
 
@@ -130,6 +138,10 @@ def prepare(config: Config) -> Dataset:
     if config.questions and table and sources["facts"][0].kind == "sample":
         say("Using the sample's few facts. Give your own as `kb`, or run `knreader data download conceptnet`.")
     splits = {name: _split(config, name, table) for name in SPLITS}
+    if config.planted:
+        splits = {name: planted(one, config.planted, config.control != "none") for name, one in splits.items()}
+    if config.unknown != "none":
+        splits = {name: with_unknown_words(split) for name, split in splits.items()}
     if config.share < 1:
         splits["train"] = thinned(splits["train"], config.share, config.seed)
     glove = sources["vectors"][0].paths

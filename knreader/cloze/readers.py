@@ -20,11 +20,11 @@ from .study import CLOZE
 from ..core.files import InputError
 from ..core.registry import Reader, add_reader, defaults
 
-# %% ../../nbs/cloze/17_readers.ipynb #8e58692b
+# %% ../../nbs/cloze/17_readers.ipynb #48c3df70
 WEIGHTS = Path(str(files("knreader"))) / "weights"
 SHIPPED = {name: WEIGHTS / f"{name}.safetensors" for name in ("as-reader", "knreader")}
 _NO_MEMORY = {"facts": 0, "interactions": "ctx-ctx"} | defaults(
-    Config, "source memory gamma start control mixing retrieval kb"
+    Config, "source memory gamma start control mixing retrieval planted kb"
 )
 
 

@@ -47,12 +47,13 @@ def _train(run: Run) -> None:
     run.training |= {"seconds": round(progress.seconds, 1), "seen": progress.seen, "curve": progress.curve}
     run.training |= {"best": progress.best(), "weights": [round(weight, 3) for weight in weights]}
 
-# %% ../../nbs/cloze/16_study.ipynb #75033d63
+# %% ../../nbs/cloze/16_study.ipynb #7e75e33e
 def _analysed(config: Config) -> bool:
     usual = defaults(
-        Config, "model facts source memory interactions matching rereading mixing retrieval share questions"
+        Config,
+        "model facts source memory interactions matching rereading mixing retrieval share questions unknown planted",
     )
-    return usual.items() <= vars(config).items() and config.control != "borrowed"
+    return usual.items() <= vars(config).items() and config.control in ("none", "rewired")
 
 
 def _answer_first(table: Array, answer: Array) -> Array:

@@ -101,10 +101,13 @@ class Progress:
             self.curve and 0 < config.patience < len(self.curve) - self.best()
         )
 
-# %% ../../nbs/cloze/10_training.ipynb #45bb9902
+# %% ../../nbs/cloze/10_training.ipynb #b4a745cf
 def training_batcher(config: Config, split: Split, vocabulary: Vocabulary, device: torch.device) -> Batcher:
     "The batcher that the config asks for."
-    return Renaming(split, vocabulary, device, config.rename) if config.rename else Batcher(split, vocabulary, device)
+    shuffle = config.unknown != "none"
+    if config.rename or shuffle:
+        return Renaming(split, vocabulary, device, config.rename, shuffle)
+    return Batcher(split, vocabulary, device)
 
 
 def _seed(device: torch.device, *numbers: int) -> None:
