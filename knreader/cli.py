@@ -154,12 +154,12 @@ def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output
     count = write_cbt(output, questions_from_books(books, task, seed))
     return {"questions": count, "file": str(output)}, f"Wrote {count:,} {task} questions to {output}."
 
-# %% ../nbs/cli.ipynb #7a691f9c
+# %% ../nbs/cli.ipynb #2968bc6f
 @knreader.command()
 @click.argument("story", type=FILE)
 @click.option("--question", required=True, help="The question, with XXXXX for its blank.")
 @click.option("--candidates", required=True, help="The possible answers, between commas.")
-@click.option("--kb", type=FILE, help="A table of facts to use in place of ConceptNet.")
+@click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
 @click.option("--source", type=_one_of(*SOURCES), help="Which facts to use: selected, or all with --kb.")
 @click.option("--facts", "size", type=int, default=Config.facts, show_default=True, help="The size of the memory.")
 @_prints
@@ -167,6 +167,7 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
     "List the facts retrieved for one question. STORY is a text file, or - for standard input."
     from knreader.knowledge.fact_index import facts_about
     from knreader.knowledge.lookup import facts_for, typed_candidates
+    from knreader.knowledge.sentences import fact_line
 
     size, source = checked(Config, "facts", size), source or ("all" if kb else Config.source)
     text, words = read_text(story), typed_candidates(candidates)
@@ -175,13 +176,13 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
         kb = sources.fact_source("sample").paths[0]
     table = facts_about(words, kb or sources.fact_source().paths[0], source, whole=bool(kb))
     found = facts_for(text, question, candidates, table, size)
-    lines = ["{candidate:<14} {weight}  {subject} - {relation} - {object}".format(**fact) for fact in found]
+    lines = [f"{fact['candidate']:<14} {fact['weight']}  {fact_line(fact)}" for fact in found]
     if not found:
         too_few = "--facts must be at least one for each candidate."
         say(too_few if size < len(words) else "No fact holds any of the candidates.")
     return {"facts": found}, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #86462a40
+# %% ../nbs/cli.ipynb #2eb9b1c7
 @knreader.command()
 @click.argument("story", type=FILE)
 @click.option(
@@ -190,7 +191,7 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
 @click.option("--candidates", help="Words of the story that may fill the blank, between commas; proposed if left out.")
 @click.option("--option", "options", multiple=True, help="One answer of a multiple-choice question. Give two or more.")
 @click.option("--model", help="as-reader, knreader, lm, as-rte, pretrained, a baseline, or a run's path.")
-@click.option("--kb", type=FILE, help="A table of facts to use in place of ConceptNet.")
+@click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
 @click.option("--html", callback=_new_file, help="Also write the answer and its evidence as one page.")
 @_prints
 def ask(
@@ -287,7 +288,7 @@ def runs(published: bool) -> Output:
     )
     return {"runs": json.loads(found.to_json(orient="records", double_precision=15))}, words
 
-# %% ../nbs/cli.ipynb #19f6606c
+# %% ../nbs/cli.ipynb #7af54f70
 @knreader.command()
 @click.argument("file", type=FILE)
 @click.option(
@@ -295,7 +296,7 @@ def runs(published: bool) -> Output:
     required=True,
     help="as-reader, knreader, frequency, lm; as-rte, sliding-window, window-distance, pretrained; or a run's path.",
 )
-@click.option("--kb", type=FILE, help="A table of facts to use in place of ConceptNet.")
+@click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
 @_device
 @_prints
 def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:

@@ -20,9 +20,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-# %% ../nbs/compat.ipynb #89c7afdc
+# %% ../nbs/compat.ipynb #7ff66114
 MOVES = {
     "answers.cloze": {"cloze.answering": "TRIED"},
+    "answers.typed": {"data.text": "uncased"},
     "cloze.checkpoints": {"core.checkpoints": "as_arrays as_tensors"},
     "cloze.dataset": {"core.cache": "nest part=group"},
     "cloze.evaluation": {"cloze.readers": "SHIPPED"},
@@ -32,6 +33,7 @@ MOVES = {
     "data.sources": {"core.settings": "KINDS", "data.datasets": "status"},
     "knowledge.lookup": {"core.answering": "BLANKS"},
     "knowledge.retrieval": {"data.lemmas": "STOP_WORDS lemma is_stop_word"},
+    "knowledge.tables": {"knowledge.facts": "WORTH_CACHING"},
     "knowledge.shelf": {"knowledge.fact_index": "*"},
     "mctest.entailment": {"mctest.entailment": "judge=label_probabilities"},
     "mctest.evaluation": {"mctest.readers": "SHIPPED UNTRAINED answer"},

@@ -11,11 +11,11 @@ from conftest import needs_spacy, shell
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knreader.answers.typed import spans_of, tidy, uncased
+from knreader.answers.typed import spans_of, tidy
 from knreader.ask import ask
 from knreader.cloze.readers import SHIPPED
 from knreader.core.cache import load_arrays, save_arrays, to_array
-from knreader.data.text import BRACKETS, tokenize
+from knreader.data.text import BRACKETS, tokenize, uncased
 
 STORY = (
     'Mr. Brown had a farm. One night a fox came to the barn, where a hen slept on the straw. "I\'ll have you," '
@@ -134,7 +134,7 @@ def test_a_large_table_is_indexed_once_and_again_when_it_changes(capsys):
         (["--question", "The ___ saw the ___."], ["2 blanks"]),
         (["--question", " "], ["question is empty"]),
         (["--candidates", "fox,owl"], ["'owl'", "story"]),
-        (["--candidates", "fox,red hen"], ["'red hen'", "more than one word"]),
+        (["--candidates", "fox,red hen"], ["'red hen'", "not in the story"]),
         (["--candidates", "fox,hen,Fox"], ["twice"]),
         (["--candidates", "fox"], ["at least two"]),
         (["--candidates", "fox,hen", "--option", "a", "--option", "b"], ["not both"]),

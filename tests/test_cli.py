@@ -22,6 +22,7 @@ def files(isolated):
     Path("story.txt").write_text(STORY)
     Path("kb.tsv").write_text(TABLE)
     Path("empty.txt").write_text("\n")
+    Path("words.txt").write_text("hen\nfox\n")
     Path("latin.txt").write_bytes("A café.".encode("latin-1"))
 
 
@@ -49,7 +50,7 @@ def test_facts_come_by_candidate_and_weight(cli):
 def test_a_table_as_people_save_it_gives_the_same_facts(cli, table):
     Path("saved.csv").write_bytes(table.encode())
     clean, saved = (cli("facts", "story.txt", *ASKED, "--kb", kb, "--json") for kb in ("kb.tsv", "saved.csv"))
-    assert saved == clean
+    assert saved.out == clean.out
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_a_table_as_people_save_it_gives_the_same_facts(cli, table):
         (["facts", "none.txt", *ASKED], ["none.txt", "No such file"]),
         (["facts", "empty.txt", *ASKED], ["empty.txt", "empty"]),
         (["facts", "latin.txt", *ASKED], ["latin.txt", "UTF-8"]),
-        (["facts", "story.txt", *ASKED, "--kb", "story.txt"], ["story.txt", "subject, relation and object"]),
+        (["facts", "story.txt", *ASKED, "--kb", "words.txt"], ["words.txt", "subject, relation and object"]),
         (["facts", "story.txt", *ASKED, "--facts", -1], ["facts must be"]),
         (["facts", "story.txt"], ["--question"]),
         (["train", "--rat", 1], ["--rat", "--rate"]),

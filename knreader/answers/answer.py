@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['Grid', 'Answer']
 
-# %% ../../nbs/answers/02_answer.ipynb #c27918f3
+# %% ../../nbs/answers/02_answer.ipynb #e9e1d4b8
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from ..core.files import write_text
+from ..knowledge.sentences import fact_line
 
-# %% ../../nbs/answers/02_answer.ipynb #d4b1c4f5
+# %% ../../nbs/answers/02_answer.ipynb #f3d256be
 Grid = tuple[str, list[list[str]]]  # a caption, and rows under a header
-_FACT = "{subject} - {relation} - {object}"
 
 
 def _moved(effect: dict[str, Any], answer: str) -> str:
@@ -29,12 +29,12 @@ def _grids(answer: str, scores: dict[str, float], evidence: dict[str, Any]) -> l
     if tried := [fact for fact in evidence.get("facts", []) if fact["removed"]]:
         rows = [["Fact", "Attention", f"Without it, P({answer}) moves by"]]
         for fact in tried:
-            rows.append([_FACT.format(**fact), f"{fact['attention']:.1%}", _moved(fact["removed"], answer)])
+            rows.append([fact_line(fact), f"{fact['attention']:.1%}", _moved(fact["removed"], answer)])
         rows.append([f"All {len(evidence['facts'])} in the memory", "100.0%", _moved(evidence["no_facts"], answer)])
         grids.append(("The facts with most attention", rows))
     elif facts := evidence.get("facts"):
         caption = f"Without the facts in its prompt, P({answer}) moves by {_moved(evidence['no_facts'], answer)}"
-        grids.append((caption, [["Fact"], *([_FACT.format(**fact)] for fact in facts)]))
+        grids.append((caption, [["Fact"], *([fact_line(fact)] for fact in facts)]))
     if statements := {one["option"]: one for one in evidence.get("statements", [])}:
         rows = [["Statement", "Linguistic", "RTE", "β"]]
         for one in map(statements.__getitem__, ranked):

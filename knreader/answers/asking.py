@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['ask']
 
-# %% ../../nbs/answers/05_asking.ipynb #4db7f639
+# %% ../../nbs/answers/05_asking.ipynb #a83c47df
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from .answer import Answer
 from .typed import typed_story
 from ..core.files import InputError, read_text
 from ..core.progress import say
+from ..knowledge.listed import facts_file
 
-# %% ../../nbs/answers/05_asking.ipynb #e810865e
+# %% ../../nbs/answers/05_asking.ipynb #d148a293
 def ask(
     story: str | Path,  # the text itself, or the Path of a file
     question: str,  # with a blank, unless there are options
@@ -23,14 +25,14 @@ def ask(
     *,
     options: Sequence[str] | None = None,  # these make it multiple choice
     model: str | Path | None = None,  # a shipped reader, a baseline, a checkpoint, or the folder of a run
-    kb: str | Path | None = None,  # a table of facts to use in place of ConceptNet
+    kb: Any = None,  # facts in place of ConceptNet: a file, a list of sentences or triples, or a DataFrame
 ) -> Answer:
     "Answer a question about a story."
     if options is not None and candidates is not None:
         raise InputError("give candidates for a blank or options to choose from, not both")
     if options is not None and kb is not None:
-        raise InputError(f"{kb}: the multiple-choice readers can't use facts")
-    if str(story) == str(kb) == "-":
+        raise InputError("the multiple-choice readers can't use facts")
+    if isinstance(kb, str | Path) and str(story) == str(kb) == "-":
         raise InputError("the story and the facts can't both come from standard input")
     if isinstance(story, str) and os.path.isfile(story):
         raise InputError(f"{story} is the name of a file; to read the story from it, pass Path({story!r})")
@@ -39,8 +41,7 @@ def ask(
         from knreader.answers.cloze import fill_blank
         from knreader.kernels import native
 
-        table = None if kb is None else Path(kb).expanduser()
-        with native.skipped(len(typed.tokens) < 5000):
+        with facts_file(kb) as table, native.skipped(len(typed.tokens) < 5000):
             found = fill_blank(typed, question, candidates, str(model) if model else None, table)
     else:
         from knreader.answers.choice import choose

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_OPTIONS', 'recased', 'choose']
 
-# %% ../../nbs/answers/04_choice.ipynb #fa11a94f
+# %% ../../nbs/answers/04_choice.ipynb #b1fbd2ae
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ from typing import Any
 import torch
 
 from .answer import Answer
-from .typed import Span, Typed, shaded, spans_of, tidy, uncased, unknown_words
+from .typed import Span, Typed, shaded, spans_of, tidy, unknown_words
 from ..core.files import InputError
 from ..core.registry import load_reader
 from ..data.mctest import Choice, Story
-from ..data.text import Sentence, split_sentences
+from ..data.text import Sentence, split_sentences, uncased
 from ..mctest.baselines import pick
 from ..mctest.parsing import parse
 from ..mctest.readers import ChoiceAnswerer

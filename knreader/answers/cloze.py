@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROPOSED', 'propose_candidates', 'fill_blank']
 
-# %% ../../nbs/answers/03_cloze.ipynb #4dbb8ae8
+# %% ../../nbs/answers/03_cloze.ipynb #09175f71
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,10 +15,11 @@ from typing import Any
 import torch
 
 from .answer import Answer
-from .typed import Typed, shaded, tidy, uncased, unknown_words
+from .typed import Typed, shaded, tidy, unknown_words
 from ..cloze.answering import ClozeAnswerer
 from ..cloze.config import Config
 from ..cloze.dataset import Split
+from ..cloze.own_questions import with_phrases_joined
 from ..core.answering import BLANKS
 from ..core.files import InputError
 from ..core.registry import load_reader
@@ -26,12 +27,13 @@ from ..data.cbt import MAX_CANDIDATES, Cloze
 from ..data.lemmas import is_stop_word
 from ..data.questions import Questions, mentions, pack_questions
 from ..data.sources import at_hand, fact_source
-from ..data.text import BLANK, Sentence, tokenize
+from ..data.text import BLANK, Sentence, tokenize, uncased
 from ..knowledge.fact_index import facts_about
 from ..knowledge.lookup import typed_candidates, typed_question
+from ..knowledge.phrases import grouped, joined, phrase_token, phrases_among
 from ..knowledge.retrieval import retrieve
 
-# %% ../../nbs/answers/03_cloze.ipynb #1a02494a
+# %% ../../nbs/answers/03_cloze.ipynb #76dae39b
 def _question(text: str) -> Sentence:
     tokens = typed_question(uncased(text))
     if (blanks := tokens.count(BLANK)) != 1:
@@ -43,15 +45,22 @@ def _question(text: str) -> Sentence:
     return tokens
 
 
+def _with_phrases(story: Typed, phrases: Sequence[str]) -> Typed:
+    "The story, with each of these phrases as one token."
+    parts = list(grouped(story.tokens, phrases))
+    spans = [(story.spans[part][0][0], story.spans[part][-1][1]) for part in parts]
+    return Typed(story.text, ["_".join(story.tokens[part]) for part in parts], spans)
+
+
 def _given(candidates: str | Iterable[str], story: Typed) -> dict[str, str]:
     "Each candidate's token, and its spelling."
     found, tokens = dict[str, str](), set(story.tokens)
     for word in typed_candidates(candidates):
-        token = next((one for one in map(uncased, (word, f"{word}.")) if one in tokens), None)
-        if token is None and len(parts := tokenize(word)) > 1:
+        token = next((one for one in map(uncased, (phrase_token(word), f"{word}.")) if one in tokens), None)
+        if token is None and " " not in word and len(parts := tokenize(word)) > 1:
             raise InputError(f"the candidate {word!r} is more than one word to the reader: {' '.join(parts)}")
         if token is None or not any(map(str.isalnum, token)):
-            raise InputError(f"the candidate {word!r} is not a word of the story; the readers can only point at those")
+            raise InputError(f"the candidate {word!r} is not in the story, and the readers can only point into it")
         if token in found:
             raise InputError(f"the candidate {word!r} is listed twice")
         found[token] = word
@@ -93,7 +102,7 @@ def _as_spelled(words: Iterable[str], story: Typed) -> dict[str, str]:
             spellings[token][before + story.text[start:end] + after] += 1
     return {word: counts.most_common(1)[0][0] for word, counts in spellings.items()}
 
-# %% ../../nbs/answers/03_cloze.ipynb #603eb1eb
+# %% ../../nbs/answers/03_cloze.ipynb #c83fa860
 def _default_model(kb: Path | None, notes: list[str]) -> str:
     if kb or at_hand(fact_source, "auto").kind != "sample":
         return "knreader"
@@ -106,16 +115,21 @@ def _with_memory(config: Config, asked: Questions, table: Path, own: bool) -> Sp
     words = asked.spelled(asked.candidates[0])
     facts = facts_about(words, table, "all" if own else config.source, whole=own)
     memory, _, _ = retrieve(asked, facts, max(config.facts, len(words)), config.retrieval)
-    return Split(asked, facts, memory).compact()
+    return with_phrases_joined(Split(asked, facts, memory).compact())
 
-# %% ../../nbs/answers/03_cloze.ipynb #f2a94db0
+# %% ../../nbs/answers/03_cloze.ipynb #107123f8
 def fill_blank(
     story: Typed, question: str, candidates: str | Iterable[str] | None, model: str | None, kb: Path | None
 ) -> Answer:
     "The answer to a cloze question."
     question, notes = tidy(question, "the question"), list[str]()
     tokens = _question(question)
-    spelled = None if candidates is None else _given(candidates, story)
+    spelled = None
+    if candidates is not None:
+        candidates = typed_candidates(candidates)
+        phrases = phrases_among(uncased(phrase_token(word)) for word in candidates)
+        story, tokens = _with_phrases(story, phrases), joined(tokens, phrases)
+        spelled = _given(candidates, story)
     model = model or _default_model(kb, notes)
     reader = _reader(model)
     table = reader.table(kb)

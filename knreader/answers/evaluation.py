@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/answers/07_evaluation.ipynb #adfb38b7
+# %% ../../nbs/answers/07_evaluation.ipynb #4c3a822e
 import os
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,10 @@ from ..core.progress import say
 from ..core.registry import load_reader, locate
 from ..data.mctest import LETTERS
 from ..data.question_files import format_of, read_questions
+from ..knowledge.listed import facts_file
 from ..stats.intervals import accuracy_interval
 
-# %% ../../nbs/answers/07_evaluation.ipynb #0d44e4ff
+# %% ../../nbs/answers/07_evaluation.ipynb #b3439755
 def _graded(questions: list[Question], predictions: list[Prediction], stories: bool) -> dict[str, Any]:
     answered = [(one, prediction) for one, prediction in zip(questions, predictions, strict=True) if one.answer >= 0]
     if not answered:
@@ -41,13 +42,14 @@ def _scores(question: Question, prediction: Prediction) -> dict[str, float]:
     return scores
 
 
-def evaluate(questions: Any, model: str | Path, kb: str | Path | None = None, device: str = "auto") -> dict[str, Any]:
+def evaluate(questions: Any, model: str | Path, kb: Any = None, device: str = "auto") -> dict[str, Any]:
     "How a reader does on a file, a DataFrame or a list of dictionaries."
     asked = read_questions(questions)
     kind = "cloze" if any(question.has_blank for question in asked) else "choice"
     entry, _ = locate(str(model), kind)
     reader = load_reader(str(model), entry.asks if kind == "cloze" else kind, pick_device(device))
-    predictions = reader.predict(asked, Path(kb).expanduser() if kb else None)
+    with facts_file(None if isinstance(kb, str) and not kb else kb) as table:
+        predictions = reader.predict(asked, table)
     for note in reader.notes:
         say(note)
     rows = [

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TRIED', 'ClozeAnswerer', 'Frequency', 'effect', 'shown_fact', 'NetworkAnswerer']
 
-# %% ../../nbs/cloze/18_answering.ipynb #4c92353f
+# %% ../../nbs/cloze/18_answering.ipynb #14af4858
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,6 +31,7 @@ from ..core.registry import reader_named
 from ..data.questions import commonest, mentions
 from ..data.sample import SAMPLE_READER_NOTICE
 from ..data.sources import at_hand, fact_source
+from ..knowledge.sentences import fact_parts
 
 # %% ../../nbs/cloze/18_answering.ipynb #6ded7fac
 class ClozeAnswerer(Answerer):
@@ -90,7 +91,7 @@ class Frequency(ClozeAnswerer):
     def picks(self, split: Split, probabilities: Array) -> Array:
         return commonest(split.questions)
 
-# %% ../../nbs/cloze/18_answering.ipynb #ac4fd5af
+# %% ../../nbs/cloze/18_answering.ipynb #99f93473
 TRIED = 10
 
 
@@ -101,7 +102,7 @@ def effect(before: Array, after: Array, names: list[str]) -> dict[str, Any]:
 
 def shown_fact(split: Split, place: int) -> dict[str, Any]:
     "The fact at one place of the first question's memory."
-    return dict(zip(("subject", "relation", "object"), split.facts[split.memory[0, place]][:3], strict=True))
+    return fact_parts(split.facts[split.memory[0, place]])
 
 
 class NetworkAnswerer(ClozeAnswerer):
@@ -150,9 +151,8 @@ class NetworkAnswerer(ClozeAnswerer):
     def _strange_relations(self, split: Split) -> list[str]:
         "A relation that training never saw gets an arbitrary vector, so the user is warned."
         used = {split.facts.relations[number] for number in split.facts.triples[:, 1]}
-        strange = ", ".join(sorted(relation for relation in used if relation_word(relation) not in self.words))
-        return (
-            [f"Warning: relations unknown to the reader: {strange}. Use ConceptNet's, such as UsedFor."]
-            if strange
-            else []
-        )
+        strange = {relation for relation in used if relation_word(relation) not in self.words}
+        notes = ["Warning: this reader was trained on triples, and not on sentences."] if "" in strange else []
+        if names := ", ".join(sorted(strange - {""})):
+            notes.append(f"Warning: relations unknown to the reader: {names}. Use ConceptNet's, such as UsedFor.")
+        return notes

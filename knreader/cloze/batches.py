@@ -49,13 +49,15 @@ class Batch:
     memory: Memory | None  # None if no question has a fact
     counts: Array  # (questions,): how many mentions each has, on the host
 
-# %% ../../nbs/cloze/04_batches.ipynb #a1bfc030
+# %% ../../nbs/cloze/04_batches.ipynb #9e9a5e3b
 class Batcher:
     "Makes batches from one split."
 
     def __init__(self, split: Split, vocabulary: Vocabulary, device: torch.device) -> None:
         self.split, self.device = split, device
-        words = phrases(split.facts)
+        words = [
+            phrase or ["."] for phrase in phrases(split.facts)
+        ]  # a sentence has no object, and a link needs a word
         lengths = np.array([len(phrase) for phrase in words], dtype=np.int64)
         story_rows = vocabulary.rows(split.questions.words)[split.questions.tokens]
         fact_rows = vocabulary.rows(word for phrase in words for word in phrase)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rewire', 'with_facts', 'own_split', 'thinned', 'provenance', 'prepare']
 
-# %% ../../nbs/cloze/03_prepare.ipynb #d510e85a
+# %% ../../nbs/cloze/03_prepare.ipynb #c5cd393b
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -17,7 +17,7 @@ import numpy as np
 from .batches import training_order
 from .config import Config
 from .dataset import Dataset, Split, borrowed, word_counts
-from .own_questions import given_facts, packed, with_more_facts
+from .own_questions import given_facts, packed, with_more_facts, with_phrases_joined
 from .planting import planted
 from .unknown_words import exchanged, with_unknown_words
 from ..core.answering import Question
@@ -71,12 +71,12 @@ def with_facts(
         say(f"Warning: no question gets a fact. Each candidate takes {config.facts} // the number of candidates.")
     return borrowed(split) if config.control == "borrowed" else split
 
-# %% ../../nbs/cloze/03_prepare.ipynb #dee2f94d
+# %% ../../nbs/cloze/03_prepare.ipynb #242f44ef
 def own_split(questions: Sequence[Question], table: Path | None, config: Config, whole: bool) -> Split:
     "A user's questions, with their own facts and those retrieved from a table."
     split = with_facts(packed(questions), table, config, keep=False, whole=whole)
     if not (config.facts and any(question.facts for question in questions)):
-        return split
+        return with_phrases_joined(split)
     facts, memory = given_facts(questions)
     if config.control == "exchanged":
         raise InputError("the control exchanged needs a table of facts; for questions' own, use rewired or borrowed")
@@ -84,7 +84,7 @@ def own_split(questions: Sequence[Question], table: Path | None, config: Config,
         facts = rewire(facts)
     elif config.control == "borrowed":
         memory = borrowed(Split(split.questions, facts, memory)).memory
-    return with_more_facts(split, facts, memory)
+    return with_phrases_joined(with_more_facts(split, facts, memory))
 
 # %% ../../nbs/cloze/03_prepare.ipynb #eeadf5bc
 def thinned(split: Split, share: float, seed: int) -> Split:

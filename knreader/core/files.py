@@ -27,8 +27,9 @@ class InputError(ValueError):
         "IPython shows this in place of a traceback."
         return [f"InputError: {self}"]
 
-# %% ../../nbs/core/01_files.ipynb #61213eb6
+# %% ../../nbs/core/01_files.ipynb #4c92205d
 _GZIP_MAGIC = b"\x1f\x8b"  # the first two bytes of every gzip file, whatever its name
+_OFFICE_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # of .xlsx and .docx, which are zip files, and of .xls and .doc
 
 
 @lru_cache(maxsize=1)
@@ -42,10 +43,10 @@ def open_text(path: Path) -> Iterator[TextIO]:
     "Open a plain or gzipped UTF-8 file, or standard input for `-`."
     try:
         with ExitStack() as stack:
-            if str(path) == "-":
-                yield io.TextIOWrapper(io.BytesIO(_all_of(sys.stdin)), encoding="utf-8-sig")
-                return
-            raw = stack.enter_context(open(path, "rb"))
+            piped = str(path) == "-"
+            raw = io.BufferedReader(io.BytesIO(_all_of(sys.stdin))) if piped else stack.enter_context(open(path, "rb"))
+            if raw.peek(4).startswith(_OFFICE_MAGIC):
+                raise InputError(f"{path}: an Excel or Word file, or a zip archive; save it as CSV or as plain text")
             content = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
             yield stack.enter_context(io.TextIOWrapper(content, encoding="utf-8-sig"))
     except UnicodeDecodeError:

@@ -8,7 +8,7 @@ __all__ = ['STOP_WORDS', 'lemma', 'is_stop_word']
 # %% ../../nbs/data/04_lemmas.ipynb #f7bcc6f2
 from .text import BLANK, BRACKETS
 
-# %% ../../nbs/data/04_lemmas.ipynb #2d86076d
+# %% ../../nbs/data/04_lemmas.ipynb #a17b4a0f
 STOP_WORDS = frozenset(
     """a about above after again against all also am an and any are as at be because been before being below between
     both but by ca can could did do does down during each few for from further had has have he her here hers herself
@@ -24,7 +24,8 @@ def lemma(word: str) -> str:
     "The dictionary form of a word, in lower case."
     from simplemma import lemmatize  # a GPU box trains on prepared data, and may not have it
 
-    return lemmatize(word.lower(), "en").lower()
+    parts = word.lower().split("_") if "_" in word.strip("_") else [word.lower()]  # ice_creams is two words
+    return "_".join(part and lemmatize(part, "en").lower() for part in parts)
 
 
 def is_stop_word(word: str) -> bool:

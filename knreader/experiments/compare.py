@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare']
 
-# %% ../../nbs/experiments/05_compare.ipynb #ed9eae7b
+# %% ../../nbs/experiments/05_compare.ipynb #7d277c5e
 import base64
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -26,6 +25,7 @@ from ..core.registry import configure_any, reader_named, study_for
 from ..core.settings import Settings, checked, refuse_unknown
 from ..data.own_splits import saved_questions
 from .runner import ExperimentRunner
+from ..knowledge.listed import saved_facts
 from ..reporting.accuracy import accuracy_plot, accuracy_table
 from ..reporting.experiment import Experiment
 from ..reporting.figures import Plot, theme
@@ -168,7 +168,7 @@ def _prediction_row(question: Question, prediction: Prediction) -> dict[str, Any
         "correct": prediction.option == question.answer,
     }
 
-# %% ../../nbs/experiments/05_compare.ipynb #04b142ac
+# %% ../../nbs/experiments/05_compare.ipynb #ba403c31
 def compare(
     models: str | Sequence[str],  # the first is the baseline
     seeds: int | Sequence[int] = 3,  # how many, or which
@@ -176,7 +176,7 @@ def compare(
     *,
     controls: bool | str | Sequence[str] = False,  # True for rewired facts; or `rewired`, `borrowed`, or both
     questions: Any = None,  # a file, a folder, a DataFrame, a list of dictionaries, or a dictionary of splits
-    kb: str | Path | None = None,  # a table of facts to use in place of ConceptNet
+    kb: Any = None,  # facts in place of ConceptNet: a file, a list of sentences or triples, or a DataFrame
     test: bool = False,
     device: str = "auto",
     workers: int | None = None,  # train this many runs at a time, each in a process of its own
@@ -202,7 +202,7 @@ def compare(
     if questions is not None:
         settings["questions"] = saved_questions(questions, workspace.root / "runs" / "questions")
     if kb is not None:
-        settings["kb"] = checked(Settings, "kb", kb)
+        settings["kb"] = checked(Settings, "kb", saved_facts(kb, workspace.root / "runs" / "facts"))
     first = configure_here(
         preset, model=names[0], **{name: settings[name] for name in ("data", "questions") if name in settings}
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['facts_about']
 
-# %% ../../nbs/knowledge/06_fact_index.ipynb #cc07ddb8
+# %% ../../nbs/knowledge/06_fact_index.ipynb #24cce508
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -15,15 +15,16 @@ import numpy as np
 from ..core.cache import Arrays, cached, digest, from_array
 from ..core.progress import say
 from ..data.lemmas import lemma
-from .facts import Facts, select
+from .facts import WORTH_CACHING, Facts, select
 from .retrieval import Index
-from .tables import WORTH_CACHING, load_facts
+from .tables import load_facts, say_notes, stored_facts
 
-# %% ../../nbs/knowledge/06_fact_index.ipynb #83a380c0
+# %% ../../nbs/knowledge/06_fact_index.ipynb #4ae18b04
 def _indexed(path: Path, source: str, whole: bool) -> Arrays:
     def make() -> Arrays:
-        facts = select(load_facts(path, whole), source)
-        return facts.to_arrays() | Index(facts).holdings()
+        stored = stored_facts(path, whole)
+        facts = select(Facts.from_arrays(stored), source)
+        return facts.to_arrays() | Index(facts).holdings() | {"notes": stored["notes"]}
 
     def announced() -> Arrays:
         say(f"Indexing {path.name}. This is done once.")
@@ -32,12 +33,14 @@ def _indexed(path: Path, source: str, whole: bool) -> Arrays:
     if not path.is_file() or (status := path.stat()).st_size < WORTH_CACHING:
         return make()
     file = str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return cached("shelves", digest(1, version("simplemma"), file, source, whole), announced)
+    return cached("shelves", digest(2, version("simplemma"), file, source, whole), announced)
 
 
 def facts_about(words: Iterable[str], path: Path, source: str = "all", whole: bool = True) -> Facts:
     "The facts of a table that hold the lemma of one of these words, in the table's order."
-    arrays, wanted = _indexed(path, source, whole), set(map(lemma, words))
+    arrays = _indexed(path, source, whole)
+    say_notes(path, arrays)
+    wanted = {part for word in words for part in lemma(word).split("_")}
     rows, bounds = arrays["rows"], arrays["bounds"]
     parts = [rows[bounds[n] : bounds[n + 1]] for n, one in enumerate(from_array(arrays["lemmas"])) if one in wanted]
     return Facts.from_arrays(arrays).take(np.unique(np.concatenate([rows[:0], *parts])))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['typed_question', 'typed_candidates', 'facts_for']
 
-# %% ../../nbs/knowledge/05_lookup.ipynb #563f95c5
+# %% ../../nbs/knowledge/05_lookup.ipynb #52c43328
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +16,9 @@ from ..data.cbt import MAX_CANDIDATES, Cloze
 from ..data.questions import pack_questions
 from ..data.text import BLANK, Sentence, plain, sentences, tokenize
 from .facts import Facts
+from .phrases import joined, phrase_token, phrases_among
 from .retrieval import retrieve
+from .sentences import fact_parts
 
 # %% ../../nbs/knowledge/05_lookup.ipynb #d488ff2b
 def typed_question(text: str) -> Sentence:
@@ -25,7 +27,7 @@ def typed_question(text: str) -> Sentence:
         raise InputError("the question is empty")
     return tuple(tokens)
 
-# %% ../../nbs/knowledge/05_lookup.ipynb #8dd9f555
+# %% ../../nbs/knowledge/05_lookup.ipynb #abd4486c
 def typed_candidates(text: str | Iterable[str]) -> tuple[str, ...]:
     "The words of a list such as `hen, fox`."
     parts = re.split("[,;|]", text) if isinstance(text, str) else text
@@ -33,23 +35,23 @@ def typed_candidates(text: str | Iterable[str]) -> tuple[str, ...]:
     if not 1 <= len(words) <= MAX_CANDIDATES:
         raise InputError(f"give from 1 to {MAX_CANDIDATES} candidates between commas, not {len(words)}")
     for index, word in enumerate(words):
-        if " " in word:
-            raise InputError(f"the candidate {word!r} is more than one word")
         if word in words[:index]:
             raise InputError(f"the candidate {word!r} is listed twice")
     return words
 
-# %% ../../nbs/knowledge/05_lookup.ipynb #5fd825e4
+# %% ../../nbs/knowledge/05_lookup.ipynb #1d5cc5cd
 def facts_for(story: str, question: str, candidates: str, facts: Facts, size: int) -> list[dict[str, Any]]:
     "One question's memory, by candidate and then by rank."
     words = typed_candidates(candidates)
     if not (text := tuple(sentences(story))):
         raise InputError("the story is empty")
-    packed = pack_questions([Cloze(text, (*typed_question(question), BLANK), words, words[0])])
+    tokens = tuple(map(phrase_token, words))
+    text = tuple(joined(sentence, phrases_among(tokens)) for sentence in text)
+    asked = joined((*typed_question(question), BLANK), phrases_among(tokens))
+    packed = pack_questions([Cloze(text, asked, tokens, tokens[0])])
     rows, weights, columns = (table[0].tolist() for table in retrieve(packed, facts, size))
     return [
-        dict(zip(("subject", "relation", "object"), facts[row][:3], strict=True))
-        | {"weight": weight, "candidate": words[column]}
+        fact_parts(facts[row]) | {"weight": weight, "candidate": words[column]}
         for row, weight, column in zip(rows, weights, columns, strict=True)
         if row >= 0
     ]

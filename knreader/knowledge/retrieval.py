@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['Index', 'retrieve']
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #f40fabdc
+# %% ../../nbs/knowledge/04_retrieval.ipynb #45400123
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -16,14 +18,28 @@ from ..core.progress import counted
 from ..data.lemmas import is_stop_word, lemma
 from ..data.questions import Questions, ranges
 from .facts import Facts
+from .phrases import phrases_among
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #8f358198
+# %% ../../nbs/knowledge/04_retrieval.ipynb #2b691191
+def _with_phrases(nodes: list[list[str]], phrases: Sequence[str]) -> list[list[str]]:
+    "The words of each node, and then the phrases among them."
+    lemma_of, wanted = cache(lemma), set(map(lemma, phrases))
+    lengths, found = {phrase.count("_") + 1 for phrase in wanted}, []
+    for words in nodes:
+        lemmas = [lemma_of(word) for word in words]
+        runs = {"_".join(lemmas[start : start + n]) for n in lengths for start in range(len(words) - n + 1)}
+        found.append(words + sorted(runs & wanted))
+    return found
+
+
 class Index:
     "Which facts hold which lemma."
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, phrases: Sequence[str] = ()) -> None:
         numbers: dict[str, int] = defaultdict(count().__next__)
         split = [node.split() for node in facts.nodes]
+        if phrases:
+            split = _with_phrases(split, phrases)
         of_word = {word: numbers[lemma(word)] for word in dict.fromkeys(word for words in split for word in words)}
         self.lemmas = dict(numbers)
         self._length = np.array([len(words) for words in split], dtype=np.int64)
@@ -50,11 +66,15 @@ class Index:
             ends = self._by_lemma[self._bounds[number] : self._bounds[number + 1]]
             rows, first = np.unique(ends // 2, return_index=True)
             others = self._ends[ends[first] ^ 1]
+            is_sentence = self._length[others] == 0
+            others = np.where(is_sentence, self._ends[ends[first]], others)
             lengths = self._length[others]
-            self._entries[number] = rows, self._held[ranges(self._start[others], lengths)], lengths.cumsum() - lengths
+            held = self._held[ranges(self._start[others], lengths)]
+            held[is_sentence.repeat(lengths) & (held == number)] = -1  # the candidate itself counts only once
+            self._entries[number] = rows, held, lengths.cumsum() - lengths
         return self._entries[number]
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #a01fcb31
+# %% ../../nbs/knowledge/04_retrieval.ipynb #563050b1
 def _choose(index: Index, level: Array, candidates: list[int], share: int) -> dict[int, tuple[int, int]]:
     "The weight and the candidate of each chosen fact, in order. `level` is the weight of each lemma."
     chosen: dict[int, tuple[int, int]] = {}
@@ -75,10 +95,10 @@ def _choose(index: Index, level: Array, candidates: list[int], share: int) -> di
 
 def retrieve(questions: Questions, facts: Facts, size: int, first: str = "candidates") -> tuple[Array, Array, Array]:
     "Each question's facts as rows of `facts`, their weights, and their candidates. All are padded with -1."
-    index = Index(facts)
+    index = Index(facts, phrases_among(questions.spelled(np.unique(questions.candidates))))
     number = np.array([index.number(word) for word in questions.words])
     counts = np.where([is_stop_word(word) for word in questions.words], len(index.lemmas), number)
-    level = np.zeros(len(index.lemmas) + 1, dtype=np.int8)
+    level = np.zeros(len(index.lemmas) + 2, dtype=np.int8)  # the last place stays 0, for the -1 of `entry`
     shape = len(questions), min(size, len(facts))
     rows, weights, columns = (np.full(shape, -1, dtype=dtype) for dtype in (np.int32, np.int8, np.int8))
     for n in counted(range(len(questions)), "Retrieving facts", len(questions), "questions"):

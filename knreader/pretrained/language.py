@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROMPT_FACTS', 'LANGUAGE_MODEL', 'told', 'ending_scores', 'Prompt', 'LanguageReader']
 
-# %% ../../nbs/pretrained/02_language.ipynb #ece81f2e
+# %% ../../nbs/pretrained/02_language.ipynb #85052f2f
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -23,9 +23,10 @@ from ..core.progress import counted
 from ..core.registry import Reader, add_reader
 from ..data.text import BLANK, written
 from ..knowledge.facts import RELATIONS, Fact
+from ..knowledge.sentences import as_written
 from .models import load_model
 
-# %% ../../nbs/pretrained/02_language.ipynb #33132a28
+# %% ../../nbs/pretrained/02_language.ipynb #e09f2127
 PROMPT_FACTS = 20
 _PHRASES = {"AtLocation": "is found at", "Synonym": "means the same as", "Antonym": "is the opposite of"}
 _PHRASES |= {"HasProperty": "is", "ReceivesAction": "can be", "HasSubevent": "involves", "HasPrerequisite": "requires"}
@@ -37,6 +38,9 @@ def told(facts: Iterable[Fact]) -> str:
     "Some facts as a paragraph."
     sentences = []
     for fact in facts:
+        if not fact.relation:
+            sentences.append(as_written(fact.subject))
+            continue
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", fact.relation).lower()
         if fact.relation in RELATIONS and re.search(r"(?<!inherits) (of|for|to|by|as|from|near)$", words):
             words = f"is {words}"

@@ -1,0 +1,136 @@
+"""Facts as people write them: sentences, lists, odd tables, and candidates of several words."""
+
+import gzip
+import json
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from knreader.api import ask, compare, evaluate
+from knreader.core.files import InputError
+from knreader.knowledge.tables import read_facts
+
+STORY, QUESTION = "An otter swam to the weir, where a heron stood.", "The ___ flew."
+MARSH, FISH = ("heron", "AtLocation", "marsh"), ("otter", "Desires", "fish")
+ROWS = "heron,AtLocation,marsh\notter,Desires,fish\n"
+WUG, WUG_FACT = "A wug swims, dives, and floats.", ("a wug swims , dives , and floats .", "", "")
+FLY, SWIM = ("herons fly .", "", ""), ("otters swim .", "", "")
+DUMP = '"/a/[/r/AtLocation/,/c/en/heron/,/c/en/marsh/]",/r/AtLocation,/c/en/heron,/c/en/marsh,"{""dataset"": ""/d/x""}"'
+
+
+def read(text):
+    Path("kb").write_bytes(text.encode())
+    return [fact[:3] for fact in read_facts(Path("kb"))]
+
+
+@pytest.mark.parametrize(
+    ("text", "facts", "told"),
+    [
+        ("relation,entity1,entity2\nAtLocation,heron,marsh\nDesires,otter,fish", [MARSH, FISH], ""),
+        ("rel;word1;word2;weight\neats;otter;fish;2", [("otter", "eats", "fish")], ""),
+        ("# object,relation,subject\nmarsh,AtLocation,heron", [MARSH], ""),
+        ("#,subject,relation,object\n#1,heron,AtLocation,marsh", [MARSH], ""),
+        ('{"subject": "heron", "relation": "AtLocation", "object": "marsh"}\n"Otters swim."', [MARSH, SWIM], ""),
+        (json.dumps([MARSH, FISH], indent=2), [MARSH, FISH], ""),
+        (json.dumps(["Herons fly.", "Otters swim.", WUG]), [FLY, SWIM, WUG_FACT], ""),
+        (ROWS + "# heron,CapableOf,bark\n// and so on", [MARSH, FISH], "line 3: left out a comment"),
+        ("hen, CapableOf lay eggs\n" + ROWS, [MARSH, FISH], "line 1: left out a title: 'hen, CapableOf lay eggs'"),
+        ("heron - AtLocation - marsh\notter,Desires,fish", [MARSH, FISH], ""),
+        ("heron - AtLocation - marsh\notter – Desires – fish", [MARSH, FISH], ""),
+        ("heron,AtLocation,marsh, lake", [MARSH], "line 1: left out the cells after the third: 'lake'"),
+        ("Our pond.\nCollected by Ann, in May.\n" + ROWS, [MARSH, FISH], "left out a title: 'Our pond.', and 1 more"),
+        (f"uri,relation,start,end,info\n{DUMP}", [MARSH], "line 1: left out a title or a header"),
+        (WUG, [WUG_FACT], ""),
+        (ROWS + WUG, [MARSH, FISH, WUG_FACT], ""),
+        (f"subject,relation,object\n{WUG}", [WUG_FACT], ""),
+        (f"Herons fly.\n{ROWS}Otters swim.", [FLY, MARSH, FISH, SWIM], ""),
+        (f'\r\n"herons fly"\r\n"{WUG}"\r\n', [FLY, WUG_FACT], ""),
+        ("Herons fly. Otters swim.", [FLY, SWIM], ""),
+        ("Herons fly.,,\n,,\nOtters swim.,,", [FLY, SWIM], ""),
+        (f'id,sentence\n1,Herons fly.\n2,"{WUG}"', [FLY, WUG_FACT], ""),
+        ("Pond facts\n\nHerons fly.\nOtters swim.", [FLY, SWIM], "line 1: left out a title"),
+        ("Herons fly.\nOtters swim, dive, play.", [FLY, ("otters swim , dive , play .", "", "")], ""),
+    ],
+)
+def test_a_file_is_read_rightly_and_what_is_left_out_is_named(text, facts, told, capsys):
+    assert read(text) == facts
+    said = capsys.readouterr().err
+    assert told in said and bool(told) == bool(said)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("hen, CapableOf lay eggs", "expected subject, relation and object"),
+        (ROWS + "hen, CapableOf lay eggs", "line 3: expected 3 columns"),
+        ("Herons fly.\nOtters swim.\nhen, CapableOf lay eggs", "line 3: expected 3 columns"),
+        ("subject,relation,object,\nbow,UsedFor,hunting, fishing", "line 2: expected 3 columns, and found 4"),
+        ("relation,first,second,weight\neats,otter,fish,2", "line 1: in the header, name the columns"),
+        ('{"subject": "heron", "object": "marsh"}', "line 1: expected subject, relation and object"),
+        ("# nothing yet", "holds no facts"),
+        ("Herons " + "really " * 100 + "fly.", "line 1: a sentence is over the limit"),
+    ],
+)
+def test_what_cannot_be_read_is_named(text, cause):
+    with pytest.raises(InputError, match=cause):
+        read(text)
+
+
+def test_a_workbook_is_called_one():
+    with zipfile.ZipFile("facts.xlsx", "w") as book:
+        book.writestr("xl/workbook.xml", "<workbook/>")
+    with pytest.raises(InputError, match="Excel .* save it as CSV"):
+        read_facts(Path("facts.xlsx"))
+
+
+def test_standard_input_is_read_as_a_file_is(monkeypatch):
+    monkeypatch.setattr("knreader.core.files.MAX_TEXT", 10)  # the limit of a story is not that of a table
+    Path("piped").write_bytes(gzip.compress(ROWS.encode()))
+    with open("piped") as piped:
+        monkeypatch.setattr("sys.stdin", piped)
+        assert [fact[:3] for fact in read_facts(Path("-"))] == [MARSH, FISH]
+
+
+def test_many_sentences_are_indexed_once_and_their_notes_are_said_every_time(capsys):
+    lines = [f"The thing{n} {'lies far away and ' * 20} is lost." for n in range(600)] + ["Herons fly."]
+    Path("many.txt").write_text("\n".join(["# a comment", *lines]))
+    for kb in ["many.txt", lines]:
+        for first in [True, False]:
+            [fact] = ask(STORY, QUESTION, "otter,heron", kb=kb).evidence["facts"]
+            said = capsys.readouterr().err
+            assert (fact["subject"], "Indexing" in said, "a comment" in said) == ("Herons fly.", first, kb != lines)
+
+
+def test_facts_in_memory_equal_those_in_a_file():
+    Path("kb.txt").write_text(ROWS + "Herons fly.")
+    clean = ask(STORY, QUESTION, "otter,heron", kb="kb.txt")
+    assert "Herons fly." in str(clean) and "heron - AtLocation - marsh" in str(clean)
+    frame = pd.DataFrame([MARSH, FISH], columns=["head", "relation", "tail"])
+    row = {"story": STORY, "question": QUESTION, "options": ["otter", "heron"]}
+    for kb in [[MARSH, FISH, "herons fly"], pd.concat([frame, pd.DataFrame({"sentence": ["Herons fly."]})])]:
+        assert ask(STORY, QUESTION, "otter,heron", kb=kb) == clean
+        assert evaluate([row], clean.evidence["model"], kb)["rows"][0]["scores"] == pytest.approx(clean.scores)
+    [own] = evaluate([row | {"facts": [MARSH, FISH, "Herons fly."]}], clean.evidence["model"])["rows"]
+    assert own["scores"] == pytest.approx(clean.scores)
+
+
+def test_compare_keeps_a_copy_of_facts_in_memory():
+    found = compare("knreader", seeds=1, data="sample", budget=32, kb=["A key opens a door.", MARSH])
+    [copy] = Path("runs/facts").iterdir()
+    assert str(copy) in found.runs["command"][0] and len(read_facts(copy)) == 2
+
+
+def test_a_candidate_may_be_several_words():
+    story, question = "In New York we had ice cream, and cream. Ice cream is dear there.", "The ___ melted."
+    options, kb = ["Ice Cream", "cream", "New York"], ["Ice creams melt.", "Ice is cold.", "new york, IsA, city"]
+    counted = ask(story, question, options, model="frequency")
+    assert counted.scores == {"Ice Cream": 0.5, "cream": 0.25, "New York": 0.25}
+
+    found = ask(story, question, options, kb=kb)
+    shaded = [story[one["start"] : one["end"]] for one in found.evidence["attention"]]
+    assert shaded == ["New York", "ice cream", "cream", "Ice cream"] and "_" not in str(found)
+    assert {fact["subject"] for fact in found.evidence["facts"]} == {"Ice creams melt.", "new york"}
+    [row] = evaluate([{"story": story, "question": question, "options": options}], found.evidence["model"], kb)["rows"]
+    assert row["scores"] == pytest.approx(found.scores)
