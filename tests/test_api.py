@@ -80,6 +80,10 @@ def test_a_subclass_is_not_given_the_stock_readers_runs_and_its_own_forward_is_s
     assert again.runs["folder"][0] == found.runs["folder"][1] and len(list_runs()) == 2
     Last.extra = 1
     assert "has changed" in ask("A fox saw a hen.", "The ___ hid.", model=again.runs["folder"][0]).evidence["notes"][-1]
+    register("last", boost=1.0)(Last)  # the earlier comparison keeps its table, but can't be run with the new code
+    assert again.table["Valid"][0] == found.table["Valid"][1]
+    with pytest.raises(ValueError, match="has changed since this comparison"):
+        again.predictions
 
 
 def test_questions_bring_facts_that_a_control_spoils():
@@ -94,7 +98,7 @@ def test_questions_bring_facts_that_a_control_spoils():
     ]
     questions.sort(key=str)
     settings = {"hidden": 32, "embedding": 32, "rate": 0.01, "budget": 9600, "validate_every": 9600, "dropout": 0}
-    splits = {"train": questions, "valid": questions, "test": questions}
+    splits = {"train": 10 * questions, "valid": questions, "test": questions}
     found = compare(["as-reader", "knreader"], 1, "smoke", questions=splits, controls=True, **settings)
     plain, knowing, rewired = found.table["Valid"]
     assert plain == 50 and knowing > 90 and rewired < 70 and "own data" in repr(found).lower()

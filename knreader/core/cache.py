@@ -69,10 +69,10 @@ def load_arrays(path: Path) -> Arrays:
         pass
     raise InputError(f"{path}: damaged, cut off, or not written by knreader")
 
-# %% ../../nbs/core/03_cache.ipynb #a10a9ec9
-def nest(groups: dict[str, Arrays]) -> Arrays:
+# %% ../../nbs/core/03_cache.ipynb #59c73d04
+def nest(parts: dict[str, Arrays]) -> Arrays:
     "Several groups of arrays as one."
-    return {f"{prefix}/{name}": array for prefix, arrays in groups.items() for name, array in arrays.items()}
+    return {f"{prefix}/{name}": array for prefix, arrays in parts.items() for name, array in arrays.items()}
 
 
 def group(arrays: Arrays, prefix: str) -> Arrays:

@@ -42,7 +42,7 @@ def own_sources(given: str) -> dict[str, Source]:
         raise InputError(f"{path}: no file here has train in its name")
     return {split: Source("own", tuple(paths)) for split, paths in files.items()}
 
-# %% ../../nbs/data/17_own_splits.ipynb #79e3db35
+# %% ../../nbs/data/17_own_splits.ipynb #593b49a8
 def _hold_out(questions: list[Question]) -> tuple[list[Question], list[Question]]:
     stories = [one.story or one.question for one in questions]
     distinct = list(dict.fromkeys(stories))
@@ -80,6 +80,7 @@ def own_splits(given: str) -> dict[str, list[Question]]:
 
 def own_provenance(given: str) -> Provenance:
     "The kind of each split, and a digest of the files."
+    own_splits(given)  # so that flawed files are refused before a run is begun
     kind = overall({source.kind for source in own_sources(given).values()})
     return dict.fromkeys(SPLITS, kind), dict.fromkeys(SPLITS, _content(given))
 
