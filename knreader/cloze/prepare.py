@@ -71,7 +71,7 @@ def with_facts(
         say(f"Warning: no question gets a fact. Each candidate takes {config.facts} // the number of candidates.")
     return borrowed(split) if config.control == "borrowed" else split
 
-# %% ../../nbs/cloze/03_prepare.ipynb #242f44ef
+# %% ../../nbs/cloze/03_prepare.ipynb #57121c45
 def own_split(questions: Sequence[Question], table: Path | None, config: Config, whole: bool) -> Split:
     "A user's questions, with their own facts and those retrieved from a table."
     split = with_facts(packed(questions), table, config, keep=False, whole=whole)
@@ -81,7 +81,9 @@ def own_split(questions: Sequence[Question], table: Path | None, config: Config,
     if config.control == "exchanged":
         raise InputError("the control exchanged needs a table of facts; for questions' own, use rewired or borrowed")
     if config.control == "rewired":
-        facts = rewire(facts)
+        used = memory >= 0
+        facts = rewire(facts.take(memory[used]))
+        memory[used] = np.arange(len(facts))
     elif config.control == "borrowed":
         memory = borrowed(Split(split.questions, facts, memory)).memory
     return with_phrases_joined(with_more_facts(split, facts, memory))

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare']
 
-# %% ../../nbs/experiments/05_compare.ipynb #7d277c5e
+# %% ../../nbs/experiments/05_compare.ipynb #57a74587
 import base64
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -73,7 +73,20 @@ def _conditions(models: list[str], controls: list[str], preset: str, settings: d
                 found.setdefault(spoiled.config(preset), spoiled)
     return list(found.values())
 
-# %% ../../nbs/experiments/05_compare.ipynb #971ad7d8
+# %% ../../nbs/experiments/05_compare.ipynb #5000d8a1
+@dataclass(frozen=True, kw_only=True)
+class _Pinned(Condition):
+    resolved: Settings
+
+    def config(self, preset: str, **more: Any) -> Settings:
+        return replace(self.resolved, **more)
+
+
+def _pinned(condition: Condition, preset: str) -> Condition:
+    against = condition.against and _pinned(condition.against, preset)
+    return _Pinned(condition.label, condition.task, against=against, resolved=condition.config(preset))
+
+# %% ../../nbs/experiments/05_compare.ipynb #8e790c11
 @dataclass(repr=False)
 class Comparison:
     "Some readers, trained and scored alike."
@@ -114,6 +127,9 @@ class Comparison:
             predict = study_for(config.model).predict
             if predict is None:
                 raise InputError(f"{config.model} is only a part of a reader, and answers no questions")
+            code = reader_named(config.model).code
+            if code and code() != vars(config)["code"]:
+                raise InputError(f"the code of {config.model} has changed since this comparison; compare it again")
             with reopened(record, config, self.workspace.root / "runs", device) as run:
                 for split in record.scores:
                     about = {"reader": condition.label, "seed": seed, "run": record.name, "split": split}
@@ -168,7 +184,7 @@ def _prediction_row(question: Question, prediction: Prediction) -> dict[str, Any
         "correct": prediction.option == question.answer,
     }
 
-# %% ../../nbs/experiments/05_compare.ipynb #ba403c31
+# %% ../../nbs/experiments/05_compare.ipynb #8ab8a668
 def compare(
     models: str | Sequence[str],  # the first is the baseline
     seeds: int | Sequence[int] = 3,  # how many, or which
@@ -212,6 +228,7 @@ def compare(
     if spoilers and not any("control" in condition.settings for condition in conditions):
         raise InputError("none of these readers has a memory of facts, so there is nothing for a control to spoil")
     runs = [condition.config(first.preset, seed=seed) for seed in numbers for condition in conditions]
+    runs = list(dict.fromkeys(runs))  # a baseline that takes no seed is run once
     if workers is not None or scheduler:
         from knreader.runs.sweeps import Plan, sweep  # Dask is slow to import
 
@@ -219,4 +236,5 @@ def compare(
         for name, cause in sweep(Plan(runs, test), workspace, scheduler, most)["failed"].items():
             raise InputError(f"{name} {cause}")
     results = Results(map(workspace.as_asked, runs), first.preset)
-    return Comparison(Experiment("comparison", "Readers compared", tuple(conditions)), results, workspace)
+    pinned = tuple(_pinned(condition, first.preset) for condition in conditions)
+    return Comparison(Experiment("comparison", "Readers compared", pinned), results, workspace)
