@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from conftest import ROOT, needs_spacy, shell
 
+from knreader.cloze.config import configure
 from knreader.core.scores import Scores
 from knreader.data.sources import SAMPLE
-from knreader.experiments.own_facts import facts_verdict
+from knreader.experiments.own_facts import deal_books, facts_verdict, own_dataset, own_questions
 
 
 @needs_spacy
@@ -42,3 +43,25 @@ def test_the_verdict_follows_a_known_effect(rewired, own, size, words):
 
     arms = {"AS Reader": 0.6, "Rewired facts": rewired, "Your facts": own}
     assert words in facts_verdict({label: [run(accuracy) for _ in range(3)] for label, accuracy in arms.items()}).title
+
+
+@pytest.mark.parametrize("own", [[1, 0, 1], [1, 1, 1], [0, 0, 0], [1, 0] * 100])
+def test_few_questions_or_disagreements_decide_nothing(own):
+    def runs(right):
+        scores = Scores("", ["book"], np.zeros(len(own), int), np.arange(len(own)), {"full": np.array(right, bool)})
+        config = SimpleNamespace(preset="smoke")
+        return [SimpleNamespace(scores={"test": scores}, data={"kind": "sample"}, config=config)] * 3
+
+    others = own if 0 < sum(own) < len(own) else [1 - one for one in own]  # they agree on all, or differ on all
+    table = facts_verdict({"AS Reader": runs(others), "Rewired facts": runs(others), "Your facts": runs(own)})
+    assert "can't be told" in table.title and table.rows[0]["Gain of your facts ±"] > 3
+    assert table.rows[2]["Test ±"] > 3
+
+
+def test_the_control_spoils_facts_whose_relations_all_differ():
+    facts = {("key", "Opens", "box"), ("fox", "Eats", "hen"), ("bread", "Feeds", "mouse"), ("snow", "Covers", "hill")}
+    Path("facts.csv").write_text("".join(",".join(fact) + "\n" for fact in sorted(facts)))
+    config = configure("smoke", data="sample", source="all", control="rewired")
+    questions = own_questions(deal_books(SAMPLE), config)
+    spoiled = {fact[:3] for fact in own_dataset(questions, Path("facts.csv"), config).splits["train"].facts}
+    assert len(spoiled) >= 3 and not spoiled & facts

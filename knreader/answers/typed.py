@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Span', 'tidy', 'spans_of', 'shaded', 'Typed', 'typed_story', 'unknown_words']
 
-# %% ../../nbs/answers/01_typed.ipynb #43ab71fe
+# %% ../../nbs/answers/01_typed.ipynb #e4bd06fa
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,20 +13,29 @@ from typing import Any
 
 from ..core.files import InputError
 from ..data.mctest import MAX_QUESTION, MAX_STORY
-from ..data.text import BRACKETS, plain, tokenize, uncased, without_licence
+from knreader.data.text import (
+    BRACKETS,
+    WRAPPED_AT_HYPHEN,
+    as_seen,
+    plain,
+    tokenize,
+    uncased,
+    without_licence,
+    without_notes,
+)
 
-# %% ../../nbs/answers/01_typed.ipynb #07ab8eec
+# %% ../../nbs/answers/01_typed.ipynb #6e90c27b
 def tidy(text: str, what: str, limit: int = MAX_QUESTION) -> str:
     "Printable text on one line, with at least one word and at most `limit`."
     if len(text) > 100 * limit or len(text.split(maxsplit=limit)) > limit:
         raise InputError(f"{what} is over the limit of {limit:,} words or {100 * limit:,} characters")
-    text = re.sub(r"(?<=\w-)[ \t]*(\r\n?|\n)[ \t]*(?=\w)", "", text)
+    text = WRAPPED_AT_HYPHEN.sub("", as_seen(text))
     text = " ".join("".join(filter(str.isprintable, plain(text))).split())
     if not any(map(str.isalnum, text)):
         raise InputError(f"{what} has no words" if text else f"{what} is empty")
     return text
 
-# %% ../../nbs/answers/01_typed.ipynb #96395308
+# %% ../../nbs/answers/01_typed.ipynb #7d5fe23a
 Span = tuple[int, int]
 _LOOSE_HYPHEN = re.compile(r"(?<=\w)-(?![\w-])|(?<![\w-])-(?=[^\W\d])")  # as in "the fox- a sly one"
 
@@ -58,10 +67,8 @@ class Typed:
 
 
 def typed_story(story: str) -> Typed:
-    "A story, without Project Gutenberg's licence and the credit that follows it."
-    if (body := without_licence(story)) != story:
-        body = re.sub(r"(?i)\A\s*(produced|e-?text prepared) by ([^\S\n]*\S.*\n){1,5}(?=\s*\n)", "", body)
-    text = tidy(body, "the story", MAX_STORY)
+    "A story, without Project Gutenberg's licence and a transcriber's notes."
+    text = tidy(without_notes(without_licence(as_seen(story))), "the story", MAX_STORY)
     dashed = _LOOSE_HYPHEN.sub(" -- ", text)
     tokens = tokenize(uncased(dashed))
     return Typed(text, tokens, spans_of(tokens, text))

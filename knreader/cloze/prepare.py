@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rewire', 'with_facts', 'own_split', 'thinned', 'provenance', 'prepare']
 
-# %% ../../nbs/cloze/03_prepare.ipynb #c5cd393b
+# %% ../../nbs/cloze/03_prepare.ipynb #23b0405f
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -21,7 +21,7 @@ from .own_questions import given_facts, packed, with_more_facts, with_phrases_jo
 from .planting import planted
 from .unknown_words import exchanged, with_unknown_words
 from ..core.answering import Question
-from ..core.cache import Arrays, cached, checksum, digest
+from ..core.cache import Array, Arrays, cached, checksum, digest
 from ..core.files import InputError
 from ..core.progress import say
 from ..data.own_splits import own_provenance, own_splits
@@ -33,15 +33,55 @@ from ..knowledge.facts import Facts, select
 from ..knowledge.retrieval import retrieve
 from ..knowledge.tables import load_facts
 
-# %% ../../nbs/cloze/03_prepare.ipynb #9247cd0e
-def rewire(facts: Facts, seed: int = 0) -> Facts:
-    "The same subjects and relations, with the objects permuted within each relation."
+# %% ../../nbs/cloze/03_prepare.ipynb #08b82f5b
+_SPOILED, _UNSPOILED = (
+    1 / 3,
+    3 / 4,
+)  # shares left as they were: up to the first is usual, and over the second is useless
+_DEALS = 20  # enough that even two facts all but surely swap
+
+
+def _dealt(facts: Facts, groups: Array, rng: np.random.Generator) -> Facts:
+    "The objects dealt out again within each group of facts."
     triples = facts.triples.copy()
-    shuffled = np.lexsort((np.random.default_rng(seed).random(len(triples)), triples[:, 1]))
-    triples[triples[:, 1].argsort(kind="stable"), 2] = triples[shuffled, 2]
+    shuffled = np.lexsort((rng.random(len(triples)), groups))
+    triples[groups.argsort(kind="stable"), 2] = triples[shuffled, 2]
     return replace(facts, triples=triples)
 
-# %% ../../nbs/cloze/03_prepare.ipynb #a8b1a81c
+
+def rewire(facts: Facts, seed: int = 0) -> Facts:
+    "The same subjects and relations, with the objects permuted: within each relation, if that makes them false."
+    if not len(facts):
+        return facts
+    rng, shape = np.random.default_rng(seed), (len(facts.nodes), len(facts.relations), len(facts.nodes))
+
+    def still_true(dealt: Facts) -> float:
+        real, false = (np.ravel_multi_index(tuple(table.triples.T), shape) for table in (facts, dealt))
+        return float(np.isin(false, real).mean())
+
+    best = _dealt(facts, facts.triples[:, 1], rng)
+    for _ in range(_DEALS):
+        if still_true(best) <= _SPOILED:
+            return best
+        best = min(best, _dealt(facts, np.zeros(len(facts)), rng), key=still_true)
+    left = f"{still_true(best):.0%} of these {len(facts):,} facts stay true when their objects are shuffled"
+    if still_true(best) > _UNSPOILED:
+        raise InputError(f"there can be no rewired control: {left}; give facts with more different objects")
+    if still_true(best) > _SPOILED:
+        say(f"Warning: the rewired control is a weak one, since {left}.")
+    return best
+
+# %% ../../nbs/cloze/03_prepare.ipynb #7809777e
+def _borrowed_control(split: Split) -> Split:
+    spoiled = borrowed(split)
+    same = (np.sort(spoiled.memory) == np.sort(split.memory)).all(1)[(split.memory >= 0).any(1)]
+    if len(same) and same.mean() > _UNSPOILED:
+        raise InputError(
+            f"there can be no borrowed control: {same.mean():.0%} of the questions get their own facts back"
+        )
+    return spoiled
+
+# %% ../../nbs/cloze/03_prepare.ipynb #b45bb497
 def with_facts(
     questions: Questions, table: Path | None, config: Config, keep: bool = True, whole: bool = False
 ) -> Split:
@@ -69,9 +109,9 @@ def with_facts(
     split = Split(questions, Facts.from_arrays(arrays), arrays["memory"])
     if (split.memory < 0).all():
         say(f"Warning: no question gets a fact. Each candidate takes {config.facts} // the number of candidates.")
-    return borrowed(split) if config.control == "borrowed" else split
+    return _borrowed_control(split) if config.control == "borrowed" else split
 
-# %% ../../nbs/cloze/03_prepare.ipynb #57121c45
+# %% ../../nbs/cloze/03_prepare.ipynb #ac24e149
 def own_split(questions: Sequence[Question], table: Path | None, config: Config, whole: bool) -> Split:
     "A user's questions, with their own facts and those retrieved from a table."
     split = with_facts(packed(questions), table, config, keep=False, whole=whole)
@@ -85,7 +125,7 @@ def own_split(questions: Sequence[Question], table: Path | None, config: Config,
         facts = rewire(facts.take(memory[used]))
         memory[used] = np.arange(len(facts))
     elif config.control == "borrowed":
-        memory = borrowed(Split(split.questions, facts, memory)).memory
+        memory = _borrowed_control(Split(split.questions, facts, memory)).memory
     return with_phrases_joined(with_more_facts(split, facts, memory))
 
 # %% ../../nbs/cloze/03_prepare.ipynb #eeadf5bc

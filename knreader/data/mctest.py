@@ -6,7 +6,7 @@
 __all__ = ['LETTERS', 'MAX_STORY', 'MAX_QUESTION', 'Choice', 'Story', 'cells_of', 'read_stories', 'answer_file', 'read_mctest',
            'read_scores']
 
-# %% ../../nbs/data/12_mctest.ipynb #cec5807d
+# %% ../../nbs/data/12_mctest.ipynb #a94b9d2f
 import csv
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ import numpy as np
 
 from ..core.cache import Array
 from ..core.files import InputError, read_text
-from .text import plain
+from .text import as_seen, plain
 
 # %% ../../nbs/data/12_mctest.ipynb #35f0c38a
 LETTERS = "ABCD"
@@ -67,7 +67,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         except csv.Error:
             raise InputError(f"{path}, line {number}: too long to read without tabs between its cells") from None
 
-# %% ../../nbs/data/12_mctest.ipynb #2e5c10a3
+# %% ../../nbs/data/12_mctest.ipynb #4b1c3aa3
 MAX_STORY, MAX_QUESTION = 100_000, 100  # words; the second is for an option too
 _NEEDS = re.compile(r"(?:(one|multiple)\s*:\s*)?(.*)", re.I | re.S)
 
@@ -77,7 +77,7 @@ def _story(place: str, cells: list[str]) -> Story:
         raise InputError(
             f"{place}: expected a name, notes, a story and five cells for each question, not {len(cells)} cells"
         )
-    texts = [plain(re.sub(r"\\(newline|tab)", " ", cell, flags=re.I)) for cell in cells]
+    texts = [plain(re.sub(r"\\(newline|tab)", " ", as_seen(cell), flags=re.I)) for cell in cells]
     for column, text in enumerate(texts[2:], 3):
         limit = MAX_STORY if column == 3 else MAX_QUESTION
         if not 0 < len(text.split()) <= limit:

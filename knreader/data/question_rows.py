@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'column_key', 'option_columns', 'split_named', 'questions_from_rows']
 
-# %% ../../nbs/data/15_question_rows.ipynb #01c588a2
+# %% ../../nbs/data/15_question_rows.ipynb #50cd0797
 import ast
 import math
 import re
@@ -19,7 +19,7 @@ from ..core.answering import Question
 from ..core.files import InputError
 from .cbt import MAX_CANDIDATES
 from .mctest import MAX_STORY
-from .text import plain
+from .text import as_seen, plain
 
 # %% ../../nbs/data/15_question_rows.ipynb #aae0cb14
 COLUMNS = {
@@ -73,13 +73,13 @@ def _named(row: Mapping[Any, Any]) -> dict[str, Any]:
         found["counts from 0"] = True  # as a `label` does everywhere on Hugging Face
     return found
 
-# %% ../../nbs/data/15_question_rows.ipynb #78e581e9
+# %% ../../nbs/data/15_question_rows.ipynb #8b69a104
 def _text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():  # pandas makes floats of a column of numbers with gaps
         return str(int(value))
     if not isinstance(value, str | Real):
         raise InputError(f"expected text, not {type(value).__name__}: {str(value)[:40]}")
-    return plain(str(value))
+    return plain(as_seen(str(value)))
 
 
 def _listed(value: Any) -> Any:

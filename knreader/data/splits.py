@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['held_out_runs', 'leaked', 'questions_from_books', 'located', 'load_questions']
 
-# %% ../../nbs/data/10_splits.ipynb #f4af15a2
+# %% ../../nbs/data/10_splits.ipynb #ee14be06
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.cache import Array, Arrays, cached, digest
-from ..core.files import InputError
+from ..core.cache import Array, Arrays, cached, digest, from_array, to_array
+from ..core.files import InputError, read_text
 from ..core.progress import counted, say
 from .builder import STORY_SENTENCES, build_questions
-from .cbt import Cloze, read_books, read_cbt
+from .cbt import Cloze, book_texts, read_books, read_cbt
 from .questions import Questions, pack_questions
 from .sample import sample_tags
 from .sources import SAMPLE, Source, book_files, question_source
@@ -47,20 +47,21 @@ def leaked(book: Sequence[Sentence], held_out: set[int]) -> Array:
     starts = np.flatnonzero([run in held_out for run in hashes.tolist()])
     return np.isin(np.arange(len(book)), sentence[starts[:, None] + np.arange(_RUN)])
 
-# %% ../../nbs/data/10_splits.ipynb #fe8121d3
+# %% ../../nbs/data/10_splits.ipynb #43ae6efa
 def questions_from_books(
     paths: Sequence[Path],
     task: str,
     seed: int = 0,
     reach: int = 1,
     held_out: Sequence[Path] = (),  # books that no passage may overlap
+    notes: bool = False,  # whether to keep captions and footnotes, as CBT does
 ) -> Iterator[Cloze]:
     "The questions of every book in some files."
-    runs = held_out_runs(book for path in held_out for _, book in read_books(path))
+    runs = held_out_runs(book for path in held_out for _, book in read_books(path, notes))
     count = 0
     for path in counted(paths, f"Building {task} questions", len(paths), "books"):
         tagger = sample_tags if path.resolve().is_relative_to(SAMPLE.resolve()) else spacy_tags
-        for title, book in read_books(path):
+        for title, book in read_books(path, notes):
             leaks = leaked(book, runs) if runs else np.zeros(len(book), dtype=bool)
             for cloze in build_questions(title, book, word_types(book, tagger), task, seed, reach):
                 end = cloze.position - (cloze.position - STORY_SENTENCES) % reach
@@ -71,20 +72,30 @@ def questions_from_books(
         place = paths[0] if len(paths) == 1 else f"{paths[0]} and the other books"
         raise InputError(f"{place}: no {task} question can be built; one takes 21 sentences, ten nouns and a repeat")
 
-# %% ../../nbs/data/10_splits.ipynb #3998f01e
+# %% ../../nbs/data/10_splits.ipynb #3b758d48
 def located(clozes: Iterable[Cloze], paths: Sequence[Path]) -> Iterator[Cloze]:
     "The same questions, with their book and position where the books show them."
     places = {
         tuple(book[end - 3 : end]): (title, end)
         for path in paths
-        for title, book in read_books(path)
+        for title, book in read_books(path, notes=True)
         for end in range(3, len(book))
     }
     for cloze in clozes:
         title, position = places.get(cloze.story[-3:], (cloze.book, cloze.position))
         yield replace(cloze, book=title, position=position)
 
-# %% ../../nbs/data/10_splits.ipynb #54033139
+# %% ../../nbs/data/10_splits.ipynb #bec45e34
+def _as_read(paths: Sequence[Path]) -> list[str]:
+    "A digest of what is kept of each file of books, unless that is all of it."
+
+    def make() -> Arrays:
+        changed = [texts for path in paths if (texts := book_texts(path, notes=True)) != [read_text(path)]]
+        return {"digests": to_array(list(map(digest, changed)))}
+
+    return list(from_array(cached("books", digest(1, paths), make)["digests"]))
+
+
 def load_questions(task: str, split: str, data: str = "auto", reach: int = 1) -> tuple[Questions, Source]:
     "The questions of one split, and where they came from."
     source, training = question_source(task, split, data), split == "train"
@@ -101,11 +112,13 @@ def load_questions(task: str, split: str, data: str = "auto", reach: int = 1) ->
             say(f"Preparing the {task} {split} questions ({source.kind}). This is done once.")
         if source.kind == "official":
             return pack_questions(located(read_cbt(source.paths[0]), others)).to_arrays()
-        return pack_questions(questions_from_books(source.paths, task, reach=reach, held_out=others)).to_arrays()
+        return pack_questions(
+            questions_from_books(source.paths, task, reach=reach, held_out=others, notes=True)
+        ).to_arrays()
 
     if source.kind == "sample":
         return Questions.from_arrays(make()), source
-    key = digest(
-        1, version("nltk"), task, reach, source.kind, source.paths, [path.name for path in source.paths], others
-    )
+    files = source.kind, source.paths, [path.name for path in source.paths], others
+    books = others if source.kind == "official" else source.paths + others
+    key = digest(1, version("nltk"), task, reach, *files, *_as_read(books))
     return Questions.from_arrays(cached("questions", key, make)), source

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['observation_table']
 
-# %% ../../nbs/experiments/15_observations.ipynb #15aa2eed
+# %% ../../nbs/experiments/15_observations.ipynb #b52a4f83
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..core.scores import Scores
 from .paper import HEADLINE, REWIRED
 from ..reporting.notes import interval_note, source_note
 from ..reporting.tables import GAIN, Table, with_margin
-from ..stats.intervals import Estimate, estimate
+from ..stats.intervals import Estimate, estimate, least_error
 from ..stats.results import Results
 
 # %% ../../nbs/experiments/15_observations.ipynb #f76a27e1
@@ -41,7 +42,7 @@ def _having(scores: Scores, flags: str, view: str = "full") -> Array:
     found: Array = np.all([known[flag.lstrip("!")] ^ flag.startswith("!") for flag in flags.split()], axis=0)
     return found
 
-# %% ../../nbs/experiments/15_observations.ipynb #13d0e7a3
+# %% ../../nbs/experiments/15_observations.ipynb #5d5e42d0
 _SWAPPABLE = ("full", "helped", "harmed")
 
 
@@ -51,7 +52,8 @@ def _over_swapped(runs: list[Scores], chosen: str, holds: str) -> Estimate | Non
     if not among.any():
         return None
     change = np.array([_having(run, holds).astype(int) - _having(run, holds, "swapped") for run in runs])
-    return estimate(change * among / among.mean(), runs[0].book, runs[0].position)
+    found = estimate(change * among / among.mean(), runs[0].book, runs[0].position)
+    return replace(found, least=least_error(among.sum(1).mean()))  # only the chosen questions can disagree
 
 # %% ../../nbs/experiments/15_observations.ipynb #4da82cba
 def observation_table(results: Results) -> Table:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['GUIDES', 'EXPERIMENT', 'guide_scores', 'measure_shipped', 'shipped_table', 'removal_table']
 
-# %% ../../nbs/experiments/17_shipped.ipynb #16e176a7
+# %% ../../nbs/experiments/17_shipped.ipynb #878773ac
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,13 +42,14 @@ def guide_scores(guide: Array, effect: Array, flipped: Array) -> dict[str, float
         "flipped": float(flipped[top].mean()),
     }
 
-# %% ../../nbs/experiments/17_shipped.ipynb #0f3a305f
+# %% ../../nbs/experiments/17_shipped.ipynb #2da01816
 GUIDES = {"attention": "Attention, as shown", "blank": "The blank's attention", "mentions": "The mentions' attention"}
 
 
-def _summary(values: Any, asked: Questions) -> list[float]:
-    "A mean in %, and its margin."
+def _summary(values: Any, asked: Questions, counts: bool = True) -> list[float]:
+    "A mean in %, and its margin. The rule for few disagreements is only for what `counts` questions."
     found = estimate(np.array([values]), asked.book, asked.position)
+    found = found if counts else replace(found, least=0)
     return [round(found.mean, 3), round(found.margin(), 3)]
 
 
@@ -68,7 +70,10 @@ def _removal(trained: Trained, split: Split) -> dict[str, Any]:
         for label, measures in (rated | {"All facts at once": {"effect": effect[-1], "flipped": flipped[-1]}}).items():
             for name, value in measures.items():
                 values[label][name].append(value)
-    rows = {label: {name: _summary(v, split.questions) for name, v in own.items()} for label, own in values.items()}
+    rows: dict[str, dict[str, list[float]]] = {}
+    for label, own in values.items():
+        counts = () if label == "Chance" else ("found", "flipped")
+        rows[label] = {name: _summary(one, split.questions, name in counts) for name, one in own.items()}
     return {"questions": len(split), "rows": rows}
 
 # %% ../../nbs/experiments/17_shipped.ipynb #54006de7

@@ -1,0 +1,73 @@
+"""A book gives the same questions however it is wrapped and marked."""
+
+from pathlib import Path
+
+import pytest
+
+from knreader.data import splits
+from knreader.data.cbt import read_books
+from knreader.data.sample import sample_tags
+from knreader.data.sources import SAMPLE
+from knreader.data.text import sentences
+
+STORY = (SAMPLE / "valid" / "The_Key_in_the_Well.txt").read_text(encoding="utf-8") + "\nThe well-oiled lock fit.\n"
+OTHER = (SAMPLE / "test" / "The_Bear_and_the_Bell.txt").read_text(encoding="utf-8")
+HEADER = "The Project Gutenberg eBook of Keys\n\nAnyone may copy this.\n\n"
+START, END = (f"\n*** {mark} OF THIS PROJECT GUTENBERG EBOOK KEYS ***\n\n" for mark in ("START", "END"))
+SMALL_PRINT = "Read this first.\n\n*END THE SMALL PRINT! FOR PUBLIC DOMAIN EBOOKS*Ver.02/11/02*END*\n\n"
+SAVED = {
+    "a credit": f"{HEADER}{START}Produced by Ann Wren, Tom Finch and the\nProofreading Team.\n\n{STORY}{END}Terms.",
+    "a credit with no empty line": f"{START}This etext was prepared by Ann Wren.\n{' '.join(STORY.split())}",
+    "an older header": f"{HEADER}{SMALL_PRINT}{STORY}\nEnd of Project Gutenberg's Keys, by Ann Wren\n",
+    "both headers": f"{HEADER}{SMALL_PRINT}{HEADER}{START}{STORY}",
+    "small print at the end": f"{HEADER}{START}{STORY}{END}{SMALL_PRINT}",
+    "pictures": STORY.replace(".\n", ".\n\n[Illustration: She looked\ndown [again].]\n\n"),
+    "footnotes and pages": STORY.replace(" key", "[Pg 7] key[2] [Footnote: Iron.]").replace(
+        " well ", " <i>well</i> "
+    ),
+    "unseen marks": STORY.replace("key", "k\u00ade\u200by").replace("fi", "\ufb01").replace("-", "\u2011") + "\x1a",
+    "wrapped within words": STORY.replace("well-oiled", "well-\noiled").replace("key", "k\u00ad\ney"),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_tagger(monkeypatch):
+    monkeypatch.setattr(splits, "spacy_tags", sample_tags)
+
+
+def built(cli, text):
+    Path("book.txt").write_bytes(text.replace("\n", "\r\n").encode())
+    assert cli("build", "book.txt", "-o", "questions.txt").status == 0
+    return Path("questions.txt").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_only_the_story_is_read(cli, kind):
+    assert SAVED[kind] != STORY and built(cli, SAVED[kind]) == built(cli, STORY)
+    Path("book.txt").write_text(SAVED[kind], encoding="utf-8")
+    assert read_books(Path("book.txt")) == [("book", sentences(STORY))]
+
+
+@pytest.mark.parametrize("between", [f"{END}Terms.\n{HEADER}{START}", f"\n{HEADER}{START}", f"{END}{SMALL_PRINT}"])
+def test_books_in_one_file_give_the_questions_of_each(cli, between):
+    assert built(cli, f"{HEADER}{START}{STORY}{between}{OTHER}{END}") == built(cli, STORY) + built(cli, OTHER)
+
+
+def test_much_text_outside_the_marks_is_pointed_out(cli):
+    Path("book.txt").write_text(f"{START}{STORY}{END}" + "The hen sat on the wall. " * 2000)
+    assert "outside Project Gutenberg's marks" in cli("build", "book.txt", "-o", "questions.txt").err
+
+
+def test_stand_ins_keep_captions_as_cbt_does_and_are_rebuilt_if_they_read_differently(monkeypatch, capsys):
+    (book := Path("data/books/valid/book.txt")).parent.mkdir(parents=True)
+    book.write_text(SAVED["a credit"].replace(" key", " [Illustration] key"))
+    with monkeypatch.context() as unread:  # fill the cache under the key of a book that is taken as it is
+        unread.setattr(splits, "_as_read", lambda paths: [])
+        splits.load_questions("CN", "valid")
+    words = splits.load_questions("CN", "valid")[0].words
+    assert "Illustration" in words and "Finch" not in words and capsys.readouterr().err.count("Preparing") == 2
+
+
+def test_the_published_studys_books_are_taken_as_they_are(real_data):
+    first = real_data("books/train/*.txt")
+    assert splits._as_read(sorted(first.parent.parent.glob("*/*.txt"))) == []
