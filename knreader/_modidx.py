@@ -337,6 +337,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'knreader.cloze.prepare._dealt': ('cloze/prepare.html#_dealt', 'knreader/cloze/prepare.py'),
                                         'knreader.cloze.prepare._sources': ('cloze/prepare.html#_sources', 'knreader/cloze/prepare.py'),
                                         'knreader.cloze.prepare._split': ('cloze/prepare.html#_split', 'knreader/cloze/prepare.py'),
+                                        'knreader.cloze.prepare._still_true': ( 'cloze/prepare.html#_still_true',
+                                                                                'knreader/cloze/prepare.py'),
                                         'knreader.cloze.prepare._tasks': ('cloze/prepare.html#_tasks', 'knreader/cloze/prepare.py'),
                                         'knreader.cloze.prepare.own_split': ('cloze/prepare.html#own_split', 'knreader/cloze/prepare.py'),
                                         'knreader.cloze.prepare.prepare': ('cloze/prepare.html#prepare', 'knreader/cloze/prepare.py'),

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['rewire', 'with_facts', 'own_split', 'thinned', 'provenance', 'prepare']
 
-# %% ../../nbs/cloze/03_prepare.ipynb #23b0405f
+# %% ../../nbs/cloze/03_prepare.ipynb #5426e8fd
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from importlib.metadata import version
 from pathlib import Path
 
@@ -33,11 +33,9 @@ from ..knowledge.facts import Facts, select
 from ..knowledge.retrieval import retrieve
 from ..knowledge.tables import load_facts
 
-# %% ../../nbs/cloze/03_prepare.ipynb #08b82f5b
-_SPOILED, _UNSPOILED = (
-    1 / 3,
-    3 / 4,
-)  # shares left as they were: up to the first is usual, and over the second is useless
+# %% ../../nbs/cloze/03_prepare.ipynb #9c4e737e
+_SPOILED = 1 / 3  # a control that leaves up to this share of the facts as they were is a good one
+_UNSPOILED = 3 / 4  # and one that leaves more than this is none
 _DEALS = 20  # enough that even two facts all but surely swap
 
 
@@ -49,24 +47,28 @@ def _dealt(facts: Facts, groups: Array, rng: np.random.Generator) -> Facts:
     return replace(facts, triples=triples)
 
 
+def _still_true(facts: Facts, dealt: Facts) -> float:
+    "The share of the dealt facts that are real ones."
+    shape = len(facts.nodes), len(facts.relations), len(facts.nodes)
+    real, false = (np.ravel_multi_index(tuple(table.triples.T), shape) for table in (facts, dealt))
+    pooled = len(np.unique(real)) < len(real)  # from many questions, and each is true of its own question alone
+    return float((false == real if pooled else np.isin(false, real)).mean())
+
+
 def rewire(facts: Facts, seed: int = 0) -> Facts:
     "The same subjects and relations, with the objects permuted: within each relation, if that makes them false."
     if not len(facts):
         return facts
-    rng, shape = np.random.default_rng(seed), (len(facts.nodes), len(facts.relations), len(facts.nodes))
-
-    def still_true(dealt: Facts) -> float:
-        real, false = (np.ravel_multi_index(tuple(table.triples.T), shape) for table in (facts, dealt))
-        return float(np.isin(false, real).mean())
-
+    rng, still_true = np.random.default_rng(seed), partial(_still_true, facts)
     best = _dealt(facts, facts.triples[:, 1], rng)
+    is_triple = np.array(list(map(bool, facts.relations)))[facts.triples[:, 1]]  # a sentence has no object to deal
     for _ in range(_DEALS):
         if still_true(best) <= _SPOILED:
             return best
-        best = min(best, _dealt(facts, np.zeros(len(facts)), rng), key=still_true)
+        best = min(best, _dealt(facts, is_triple, rng), key=still_true)
     left = f"{still_true(best):.0%} of these {len(facts):,} facts stay true when their objects are shuffled"
     if still_true(best) > _UNSPOILED:
-        raise InputError(f"there can be no rewired control: {left}; give facts with more different objects")
+        raise InputError(f"there can be no rewired control: {left}; give triples with more different objects")
     if still_true(best) > _SPOILED:
         say(f"Warning: the rewired control is a weak one, since {left}.")
     return best
