@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sample_of', 'measure_language', 'language_table']
 
-# %% ../../nbs/experiments/32_language.ipynb #35ef0e33
+# %% ../../nbs/experiments/32_language.ipynb #7b49cfc1
 from functools import cache, partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..core.progress import counted
 from ..data.questions import Questions
 from ..data.sources import fact_source, resolve
 from ..data.splits import load_questions
-from ..pretrained.language import PROMPT_FACTS, LanguageReader
+from ..pretrained.language import PROMPT_FACTS, LanguageReader, told
 from ..reporting.tables import GAIN, Table, with_margin
 from ..stats.intervals import estimate
 
@@ -32,7 +32,7 @@ def sample_of(asked: Questions, size: int) -> Questions:
     "Up to `size` questions, drawn at random."
     return asked.take(np.random.default_rng(0).permutation(len(asked))[:size])
 
-# %% ../../nbs/experiments/32_language.ipynb #a70b7a2c
+# %% ../../nbs/experiments/32_language.ipynb #755555ee
 def _right(reader: LanguageReader, split: Split) -> Array:
     def make(rows: Array) -> Arrays:
         return {"columns": np.array([reader.scores(split, row).argmax() for row in rows])}
@@ -40,7 +40,7 @@ def _right(reader: LanguageReader, split: Split) -> Array:
     parts, found = np.split(np.arange(len(split)), range(10, len(split), 10)), []
     for rows in counted(parts, "Scoring", len(parts), "tens"):
         asked = checksum(split.questions.take(rows).to_arrays())
-        facts = [[split.facts[n] for n in split.memory[row] if n >= 0] for row in rows]
+        facts = [told(split.facts[n] for n in split.memory[row] if n >= 0) for row in rows]
         found.append(cached("language", digest(2, _weights(reader), asked, facts), partial(make, rows))["columns"])
     right: Array = np.concatenate(found) == split.questions.answer
     return right

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['PROMPT_FACTS', 'LANGUAGE_MODEL', 'told', 'ending_scores', 'Prompt', 'LanguageReader']
 
-# %% ../../nbs/pretrained/02_language.ipynb #85052f2f
-import re
+# %% ../../nbs/pretrained/02_language.ipynb #d7774e3c
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,30 +21,18 @@ from ..core.cache import Array
 from ..core.progress import counted
 from ..core.registry import Reader, add_reader
 from ..data.text import BLANK, written
-from ..knowledge.facts import RELATIONS, Fact
-from ..knowledge.sentences import as_written
+from ..knowledge.english import in_english
+from ..knowledge.facts import Fact
+from ..knowledge.phrases import spaced
 from .models import load_model
 
-# %% ../../nbs/pretrained/02_language.ipynb #e09f2127
+# %% ../../nbs/pretrained/02_language.ipynb #1787da65
 PROMPT_FACTS = 20
-_PHRASES = {"AtLocation": "is found at", "Synonym": "means the same as", "Antonym": "is the opposite of"}
-_PHRASES |= {"HasProperty": "is", "ReceivesAction": "can be", "HasSubevent": "involves", "HasPrerequisite": "requires"}
-_PHRASES |= {"CausesDesire": "makes you want to", "MotivatedByGoal": "is done for"}
-_PHRASES |= {"NotDesires": "does not want", "NotHasA": "has no", "NotHasProperty": "is not", "NotIsA": "is not a"}
 
 
 def told(facts: Iterable[Fact]) -> str:
     "Some facts as a paragraph."
-    sentences = []
-    for fact in facts:
-        if not fact.relation:
-            sentences.append(as_written(fact.subject))
-            continue
-        words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", fact.relation).lower()
-        if fact.relation in RELATIONS and re.search(r"(?<!inherits) (of|for|to|by|as|from|near)$", words):
-            words = f"is {words}"
-        sentences.append(f"{fact.subject.capitalize()} {_PHRASES.get(fact.relation, words)} {fact.object}.")
-    return " ".join(sentences)
+    return " ".join(map(in_english, facts))
 
 # %% ../../nbs/pretrained/02_language.ipynb #9c75ce57
 def _one_ending(model: Any, prompt: list[int], ending: list[int]) -> float:
@@ -72,7 +59,7 @@ def ending_scores(model: Any, prompt: list[int], endings: Sequence[list[int]]) -
     each = logits.log_softmax(1).gather(1, tokens[scored, None].to(model.device))[:, 0]
     return np.bincount(owner[scored].numpy(), each.cpu().numpy(), len(endings))
 
-# %% ../../nbs/pretrained/02_language.ipynb #8da74d51
+# %% ../../nbs/pretrained/02_language.ipynb #d6271694
 LANGUAGE_MODEL = "openai-community/gpt2"
 
 
@@ -100,11 +87,12 @@ class LanguageReader(ClozeAnswerer):
     def prompt(self, split: Split, row: int) -> Prompt:
         "One question's prompt, with any facts that its memory holds."
         asked = split.questions
-        story, question = (asked.spelled(asked.span(window[row])) for window in (asked.story, asked.question))
+        texts = (asked.spelled(asked.span(window[row])) for window in (asked.story, asked.question))
+        story, question = ([spaced(token) for token in text] for text in texts)
         blank = question.index(BLANK)
         start, rest = written([*story[-self.room :], *question[:blank], "x"])[:-1], question[blank + 1 : blank + 41]
         gap = " " * start.endswith(" ")  # a word's token holds the space before it
-        words = asked.spelled(asked.candidates[row])
+        words = [spaced(word) for word in asked.spelled(asked.candidates[row])]
         endings = [self._encode(gap + written([word, *rest]))[: self.room // 4] for word in words]
         facts, known = [split.facts[n] for n in split.memory[row] if n >= 0], list[int]()
         while facts and len(known := self._encode(f"{told(facts)}\n\n")) > self.room // 4:
