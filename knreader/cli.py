@@ -182,9 +182,9 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
         say(too_few if size < len(words) else "No fact holds any of the candidates.")
     return {"facts": found}, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #2eb9b1c7
+# %% ../nbs/cli.ipynb #019d4bf4
 @knreader.command()
-@click.argument("story", type=FILE)
+@click.argument("story", type=FILE, required=False)
 @click.option(
     "--question", required=True, help="A sentence with XXXXX, ___ or [MASK] in it, or any question with --option."
 )
@@ -195,7 +195,7 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
 @click.option("--html", callback=_new_file, help="Also write the answer and its evidence as one page.")
 @_prints
 def ask(
-    story: Path,
+    story: Path | None,
     question: str,
     candidates: str | None,
     options: tuple[str, ...],
@@ -206,6 +206,8 @@ def ask(
     "Answer a question about a story, with evidence. STORY is a text file, or - for standard input."
     from knreader.answers.asking import ask as answer
 
+    if story is None and not (options and kb):
+        raise InputError("give the file of a STORY; only a question with --option and --kb can do without one")
     if html and html.exists() and any(given and given.exists() and html.samefile(given) for given in (story, kb)):
         raise InputError(f"{html}: this is one of the inputs; write the page to another file")
     found = answer(story, question, candidates, options=options or None, model=model, kb=kb)

@@ -140,7 +140,6 @@ def test_a_large_table_is_indexed_once_and_again_when_it_changes(capsys):
         (["--candidates", "fox,hen", "--option", "a", "--option", "b"], ["not both"]),
         (["--option", "a"], ["from 2 to 26"]),
         (["--option", "a", "--option", ""], ["option 2 is empty"]),
-        (["--option", "a", "--option", "b", "--kb", "facts.csv"], ["can't use facts"]),
         (["--option", "a", "--option", "b", "--model", "knreader"], ["multiple choice"]),
         (["--model", "as-reader", "--kb", "facts.csv"], ["no memory"]),
         (["--model", "as-rte"], ["cloze"]),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from conftest import needs_spacy
 
 from knreader.api import ask, compare, evaluate
 from knreader.core.files import InputError
@@ -134,3 +135,31 @@ def test_a_candidate_may_be_several_words():
     assert {fact["subject"] for fact in found.evidence["facts"]} == {"Ice creams melt.", "new york"}
     [row] = evaluate([{"story": story, "question": question, "options": options}], found.evidence["model"], kb)["rows"]
     assert row["scores"] == pytest.approx(found.scores)
+
+
+OPTIONS, WHICH = ["a wug", "a blicket"], "Which can fly?"
+
+
+@needs_spacy
+@pytest.mark.parametrize("story", ["", "Tom had a wug and a blicket."])
+def test_a_choice_follows_its_fact_and_says_so(story):
+    for flier, other in [OPTIONS, OPTIONS[::-1]]:
+        kb = [f"{flier} can fly.", (other[2:], "CapableOf", "swim"), "Hens peck."]
+        found = ask(story, WHICH, options=OPTIONS, kb=kb)
+        first, second = found.evidence["facts"]
+        assert found.answer == flier and first["subject"] == kb[0].capitalize() and second["object"] == "swim"
+        assert kb[0].capitalize() in found._repr_html_()
+        for effect, kept in [(first["removed"], kb[1:]), (found.evidence["no_facts"], kb[2:])]:
+            again = ask(story, WHICH, options=OPTIONS, kb=kept)
+            assert effect["change"] == pytest.approx(again.scores[flier] - found.scores[flier], abs=1e-4)
+        row = {"story": story, "question": WHICH, "options": OPTIONS}
+        for rows, given in [([row], kb), ([row | {"facts": kb}], None)]:
+            assert evaluate(rows, found.evidence["model"], given)["predictions"] == [flier]
+
+
+def test_only_a_choice_with_facts_needs_no_story(cli):
+    Path("kb.txt").write_text("A blicket can fly.")
+    asked = ["ask", "--question", WHICH, "--option", OPTIONS[0], "--option", OPTIONS[1], "--model", "window-distance"]
+    assert cli(*asked, "--kb", "kb.txt").out.startswith("Answer: a blicket") and cli(*asked).refused("STORY")
+    with pytest.raises(InputError, match="the story is empty"):
+        ask("", QUESTION, "otter,heron", kb="kb.txt")

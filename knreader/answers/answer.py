@@ -14,7 +14,7 @@ from typing import Any
 from ..core.files import write_text
 from ..knowledge.sentences import fact_line
 
-# %% ../../nbs/answers/02_answer.ipynb #f3d256be
+# %% ../../nbs/answers/02_answer.ipynb #4cc3dc6b
 Grid = tuple[str, list[list[str]]]  # a caption, and rows under a header
 
 
@@ -23,10 +23,18 @@ def _moved(effect: dict[str, Any], answer: str) -> str:
     return points if effect["answer"] == answer else f"{points}, and the answer becomes {effect['answer']}"
 
 
+def _choice_facts(answer: str, evidence: dict[str, Any]) -> Grid:
+    rows = [["Fact", f"Without it, P({answer}) moves by"]]
+    rows += [[fact_line(fact), _moved(fact["removed"], answer)] for fact in evidence["facts"] if fact["removed"]]
+    return "The facts", [*rows, [f"All {len(evidence['facts'])}", _moved(evidence["no_facts"], answer)]]
+
+
 def _grids(answer: str, scores: dict[str, float], evidence: dict[str, Any]) -> list[Grid]:
     ranked = sorted(scores, key=lambda one: (one != answer, -scores[one]))
     grids = [("Scores", [["Answer", "Probability"], *([one, f"{scores[one]:.1%}"] for one in ranked)])]
-    if tried := [fact for fact in evidence.get("facts", []) if fact["removed"]]:
+    if "statements" in evidence and evidence.get("facts"):
+        grids.append(_choice_facts(answer, evidence))
+    elif tried := [fact for fact in evidence.get("facts", []) if fact["removed"]]:
         rows = [["Fact", "Attention", f"Without it, P({answer}) moves by"]]
         for fact in tried:
             rows.append([fact_line(fact), f"{fact['attention']:.1%}", _moved(fact["removed"], answer)])
@@ -74,7 +82,7 @@ def _as_table(caption: str, rows: list[list[str]]) -> str:
     body = "".join(f"<tr>{line}</tr>" for line in lines)
     return f'<p><b>{_text(caption)}</b></p><table style="margin:0 0 1em;table-layout:auto">{body}</table>'
 
-# %% ../../nbs/answers/02_answer.ipynb #8d8033da
+# %% ../../nbs/answers/02_answer.ipynb #3af5d12e
 @dataclass(frozen=True, repr=False)
 class Answer:
     "What a reader made of a question."
@@ -90,12 +98,12 @@ class Answer:
     def _repr_html_(self) -> str:
         evidence = self.evidence
         shading = ", shaded by attention" if evidence["attention"] else ""
+        story = f'<p style="max-height:24em;overflow:auto">{_shaded(evidence["story"], evidence["attention"])}</p>'
         parts = [
             f"<p>{_text(evidence['question'])}</p>",
             f'<p><b style="font-size:1.5em">{_text(self.answer)}</b> (by {_text(evidence["model"])})</p>',
             *(f"<p><i>{_text(note)}</i></p>" for note in evidence["notes"]),
-            f"<p><b>The story{shading}</b></p>",
-            f'<p style="max-height:24em;overflow:auto">{_shaded(evidence["story"], evidence["attention"])}</p>',
+            f"<p><b>The story{shading}</b></p>{story}" if evidence["story"] else "",
             *(_as_table(*grid) for grid in _grids(self.answer, self.scores, evidence)),
         ]
         return f'<div style="max-width:50em;line-height:1.5;overflow-wrap:anywhere">{"".join(parts)}</div>'

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['ask']
 
-# %% ../../nbs/answers/05_asking.ipynb #a83c47df
+# %% ../../nbs/answers/05_asking.ipynb #dc686fa6
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from .answer import Answer
-from .typed import typed_story
+from .typed import NO_STORY, typed_story
 from ..core.files import InputError, read_text
 from ..core.progress import say
 from ..knowledge.listed import facts_file
 
-# %% ../../nbs/answers/05_asking.ipynb #d148a293
+# %% ../../nbs/answers/05_asking.ipynb #76ab1807
 def ask(
-    story: str | Path,  # the text itself, or the Path of a file
+    story: str | Path | None,  # the text itself, or the Path of a file; options with facts need none
     question: str,  # with a blank, unless there are options
     candidates: str | Iterable[str] | None = None,  # for the blank; proposed from the story if there are none
     *,
@@ -30,13 +30,12 @@ def ask(
     "Answer a question about a story."
     if options is not None and candidates is not None:
         raise InputError("give candidates for a blank or options to choose from, not both")
-    if options is not None and kb is not None:
-        raise InputError("the multiple-choice readers can't use facts")
     if isinstance(kb, str | Path) and str(story) == str(kb) == "-":
         raise InputError("the story and the facts can't both come from standard input")
     if isinstance(story, str) and os.path.isfile(story):
         raise InputError(f"{story} is the name of a file; to read the story from it, pass Path({story!r})")
-    typed = typed_story(story if isinstance(story, str) else read_text(story.expanduser()))
+    text = read_text(story.expanduser()) if isinstance(story, Path) else story or ""
+    typed = NO_STORY if options is not None and kb is not None and not text.strip() else typed_story(text)
     if options is None:
         from knreader.answers.cloze import fill_blank
         from knreader.kernels import native
@@ -46,9 +45,9 @@ def ask(
     else:
         from knreader.answers.choice import choose
 
-        found = choose(
-            typed, question, options if isinstance(options, str) else [*map(str, options)], str(model or "as-rte")
-        )
+        listed = options if isinstance(options, str) else [*map(str, options)]
+        with facts_file(kb) as table:
+            found = choose(typed, question, listed, str(model or "as-rte"), table)
     for note in found.evidence["notes"]:
         say(note)
     return found

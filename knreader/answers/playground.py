@@ -5,39 +5,37 @@
 # %% auto #0
 __all__ = ['playground']
 
-# %% ../../nbs/answers/06_playground.ipynb #2489e8c7
+# %% ../../nbs/answers/06_playground.ipynb #84f36e79
 from contextlib import redirect_stderr
 from html import escape
 from io import StringIO
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import ipywidgets as widgets
 
 from .asking import ask
-from ..core.files import InputError, write_text
+from ..core.files import InputError
 
-# %% ../../nbs/answers/06_playground.ipynb #5fedde15
+# %% ../../nbs/answers/06_playground.ipynb #783bf14e
 def _reply(story: str, question: str, candidates: str, options: str, facts: str) -> str:
     choices = [line for line in options.splitlines() if line.strip()]
-    with TemporaryDirectory() as folder, redirect_stderr(StringIO()):
-        write_text(table := Path(folder, "The facts"), facts)
+    kb = facts.splitlines() if facts.strip() else None
+    with redirect_stderr(StringIO()):
         try:
             if choices:
-                return ask(story, question, options=choices)._repr_html_()
-            return ask(story, question, candidates.strip() or None, kb=table if facts.strip() else None)._repr_html_()
+                return ask(story, question, options=choices, kb=kb)._repr_html_()
+            return ask(story, question, candidates.strip() or None, kb=kb)._repr_html_()
         except InputError as error:
-            return f'<p role="alert"><b>{escape(str(error).replace(str(table), table.name))}</b></p>'
+            return f'<p role="alert"><b>{escape(str(error))}</b></p>'
 
 
 def playground(story: str, question: str, candidates: str = "", options: str = "", facts: str = "") -> widgets.VBox:
     "A form that starts with these texts, and their answer."
     fields = [
-        ("Story", story, 6, "Any story in English"),
+        ("Story", story, 6, "Any story in English; options with facts need none"),
         ("Question", question, 1, "A sentence with ___ in it, or a question with options"),
         ("Candidates", candidates, 1, "Words of the story, between commas; proposed if you leave this empty"),
-        ("Options", options, 3, "One a line. They make it multiple choice, which uses neither candidates nor facts"),
-        ("Facts", facts, 4, "subject, relation, object: one a line; ConceptNet if you leave this empty"),
+        ("Options", options, 3, "One a line. They make it multiple choice, which uses no candidates"),
+        ("Facts", facts, 4, "One a line: a sentence, or subject, relation, object"),
     ]
     boxes = [
         widgets.Textarea(text, description=name, rows=rows, placeholder=hint, layout={"width": "95%"})

@@ -22,7 +22,7 @@ from .columns import NEEDED, named_columns
 from .facts import WORTH_CACHING, Fact
 from .sentences import as_written, loose_facts, sentence_facts, triple
 
-# %% ../../nbs/knowledge/08_listed.ipynb #ad3bcf6a
+# %% ../../nbs/knowledge/08_listed.ipynb #c109d6ee
 def _cell(value: object, place: str) -> str:
     if value is not None and not isinstance(value, str | Real):
         raise InputError(f"{place}: expected text, not {type(value).__name__}")
@@ -34,7 +34,8 @@ def item_facts(item: object, place: str) -> list[Fact]:
     if isinstance(item, Fact):
         return [item]
     if isinstance(item, str):
-        return loose_facts(item.strip(), place) if item.strip() else []
+        facts = loose_facts(item.strip(), place) if item.strip() else []
+        return [fact for fact in facts if (fact.subject, fact.relation.lower(), fact.object) != NEEDED]  # a header
     if not isinstance(item, Iterable):
         raise InputError(f"{place}: a fact is a sentence or a triple, not {type(item).__name__}")
     if not isinstance(item, Mapping):

@@ -52,7 +52,7 @@ class ChoiceConfig(Settings):
         "A cross-validation has no test questions."
         return not self.folds
 
-# %% ../../nbs/mctest/01_config.ipynb #0f8ed513
+# %% ../../nbs/mctest/01_config.ipynb #c7e8e69b
 _SMOKE = {"hidden": 8, "embedding": 8, "batch": 4, "epochs": 2}
 
 
@@ -67,6 +67,8 @@ def configure_choice(preset: str = "auto", **settings: Any) -> ChoiceConfig:
     if config.folds == 1:
         raise InputError("folds must be 0, or from 2 to 20")
     if config.kb:
-        raise InputError(f"{config.kb}: the multiple-choice readers can't use facts")
+        raise InputError(
+            f"{config.kb}: the multiple-choice readers are trained without facts; give those to ask or evaluate"
+        )
     usable = EXTRAS if config.task == "MCTest" else ("matches",)  # the only extra that the external models have
     return replace(config, extras=",".join(extra for extra in usable if config.has(extra)) or "none")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHIPPED', 'UNTRAINED', 'NOT_JOINT', 'ChoiceAnswerer', 'WindowAnswerer', 'answer', 'JointAnswerer', 'load_joint']
 
-# %% ../../nbs/mctest/18_readers.ipynb #c6050e7e
+# %% ../../nbs/mctest/18_readers.ipynb #5ed5c6de
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,13 +19,12 @@ from scipy.special import softmax
 
 from ..core.answering import Answerer, Prediction, Question
 from ..core.cache import Array, Arrays
-from ..core.files import InputError
-from ..core.progress import say
 from ..core.registry import Reader, add_reader, defaults
 from ..core.studies import Study
 from ..data.mctest import Story
 from ..data.sample import SAMPLE_READER_NOTICE
 from ..data.text import written
+from ..knowledge.options import facts_for_options, pasted
 from .baselines import ABSENT, pick, window_terms
 from .checkpoints import Network, Saved, load_networks
 from .config import ChoiceConfig
@@ -37,7 +36,7 @@ from .parts import ENTAILMENT, TEACHER, baseline_study
 from .run_data import as_stories
 from .study import MCTEST
 
-# %% ../../nbs/mctest/18_readers.ipynb #71e84308
+# %% ../../nbs/mctest/18_readers.ipynb #63385361
 class ChoiceAnswerer(Answerer):
     "A reader of multiple-choice questions."
 
@@ -52,11 +51,8 @@ class ChoiceAnswerer(Answerer):
         return self.probabilities([story])[0], {}
 
     def predict(self, questions: Sequence[Question], kb: Path | None = None) -> list[Prediction]:
-        if kb:
-            raise InputError(f"{kb}: the multiple-choice readers can't use facts")
-        if any(question.facts for question in questions):
-            say("The multiple-choice readers can't use facts, so the questions' own are left out.")
-        replies = zip(questions, self.probabilities(as_stories(questions)), strict=True)
+        told = map(pasted, questions, facts_for_options(questions, kb))
+        replies = zip(questions, self.probabilities(as_stories(told)), strict=True)
         return [Prediction(pick(row, question.options), row) for question, row in replies]
 
 
