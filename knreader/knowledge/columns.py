@@ -34,7 +34,7 @@ def cells_of(line: str, separator: str) -> list[str]:
     cells = map(str.strip, quoted or line.split(separator))
     return [cell[1:-1] if len(cell) > 2 and cell[0] + cell[-1] in _QUOTES else cell for cell in cells]
 
-# %% ../../nbs/knowledge/02_columns.ipynb #2fc32116
+# %% ../../nbs/knowledge/02_columns.ipynb #bbcea93a
 class Columns(NamedTuple):
     "How to read a table."
 
@@ -75,8 +75,8 @@ def from_header(path: Path, top: Top) -> Columns | None:
         for separator in _SEPARATORS:
             cells = cells_of(line.rstrip().rstrip(separator).removeprefix("# "), separator)
             names = named_columns(cells)
-            is_plain = (
-                sum(cell.lower() in _HEADINGS for cell in cells) >= 3 or (names == list(NEEDED) and _is_middle(cells))
+            is_plain = sum(cell.lower() in _HEADINGS for cell in cells) >= 3 or (
+                names == list(NEEDED) and _is_middle(cells)
             )
             may_guess = not after_a_row and not any(relation_name(cell) in RELATIONS for cell in cells)
             if set(NEEDED) <= set(names) and (is_plain or may_guess):
@@ -98,8 +98,9 @@ def _is_middle(cells: list[str]) -> bool:
 
 def _is_listing(cells: list[str]) -> bool:
     "Such as id, sentence. A title that starts with the word facts is not."
-    others = {"", "id", "n", "no", "number", "index", "source", "topic", "category", "label", "weight", "score"}
-    return sum(cell.lower() not in others for cell in cells) == 1
+    numbering = {"", "#", "id", "n", "no", "number", "index"}
+    others = numbering | {"source", "topic", "category", "label", "weight", "score", "note", "notes", "comment"}
+    return cells[0].lower() in numbering or sum(cell.lower() not in others for cell in cells) == 1
 
 # %% ../../nbs/knowledge/02_columns.ipynb #e95c6d38
 def _known(rows: list[list[str]], column: int) -> int:

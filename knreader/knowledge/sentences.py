@@ -15,7 +15,7 @@ from ..data.lemmas import STOP_WORDS
 from ..data.text import BRACKETS, plain, split_sentences, tokenize, uncased, written
 from .facts import RELATIONS, Fact, node_name, relation_name
 
-# %% ../../nbs/knowledge/07_sentences.ipynb #2d9573d8
+# %% ../../nbs/knowledge/07_sentences.ipynb #cfa18d15
 MAX_SENTENCE = 100  # words
 _LEANING = {"it", "its", "they", "their", "he", "his", "she", "her", "this", "that", "these", "but", "so", "however"}
 
@@ -23,7 +23,8 @@ _LEANING = {"it", "its", "they", "their", "he", "his", "she", "her", "this", "th
 def sentence_facts(text: str, place: str) -> list[Fact]:
     "The facts that some plain English states. `place` is for messages."
     groups: list[list[str]] = []
-    for sentence in split_sentences(tokenize(uncased(text))):
+    printable = "".join(filter(str.isprintable, plain(text)))
+    for sentence in split_sentences(tokenize(uncased(printable))):
         if not groups or sentence[0] not in _LEANING:
             groups.append([])
         groups[-1] += [token.lower() for token in sentence]
@@ -77,7 +78,10 @@ def is_prose(text: str) -> bool:
     is_clause = has_verb or sum(word not in STOP_WORDS for word in first) > 2  # a subject is seldom longer
     return ends_a_sentence(text) and (len(parts) > 3 or is_clause or bool(_DESCRIBING.match(parts[1])))
 
-# %% ../../nbs/knowledge/07_sentences.ipynb #5074919b
+# %% ../../nbs/knowledge/07_sentences.ipynb #bf4f9842
+_BULLET = re.compile(r"^([-*•]|\d+[.)])\s+(?=\S)")  # of a list that was typed or pasted
+
+
 def triple(cells: Sequence[str], place: str, wordnet: bool = False) -> Fact:
     "The fact with this subject, relation and object."
     fact = Fact(node_name(cells[0]), relation_name(cells[1]), node_name(cells[2]), wordnet)
@@ -101,6 +105,7 @@ def loose_cells(text: str) -> list[str] | None:
 
 def loose_facts(given: str | Sequence[str], place: str) -> list[Fact]:
     "The facts of a sentence, or of a triple as a line or as its three cells."
+    given = _BULLET.sub("", given) if isinstance(given, str) else given
     cells = loose_cells(re.sub("[–—]", "-", given)) if isinstance(given, str) else given
     if cells is None:
         return sentence_facts(str(given), place)

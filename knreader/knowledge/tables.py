@@ -77,7 +77,7 @@ def _dump_facts(path: Path, lines: Lines, separator: str, whole: bool) -> Iterat
             if fact.subject and fact.object:
                 yield fact
 
-# %% ../../nbs/knowledge/03_tables.ipynb #f4f88609
+# %% ../../nbs/knowledge/03_tables.ipynb #226943c3
 def _unquoted(line: str) -> str:
     "A line without the quotes and the empty cells that a spreadsheet puts round its only cell."
     text = line.strip(" \t\n,;|")
@@ -104,11 +104,12 @@ def _table_facts(path: Path, top: Top, rest: Lines, left_out: LeftOut) -> Iterat
         elif number < first:
             if not (header and number == first - 1):
                 left_out.add("a title", number, line)
+        elif line.count('"') % 2 and len(cells) < len(names):
+            raise InputError(f"{place}: a quotation mark is left open; a cell can't hold a line break")
         elif (not is_surely_a_row or not any(cells[1:])) and is_prose(_unquoted(line)):
             yield from sentence_facts(_unquoted(line), place)
         elif len(cells) < width or any(cells[len(names) :]):
-            hint = "; a cell can't hold a line break" if line.count('"') % 2 else ""
-            raise InputError(f"{place}: expected {len(names)} columns, and found {len(cells)}{hint}")
+            raise InputError(f"{place}: expected {len(names)} columns, and found {len(cells)}")
         elif len(columns) == 1:
             yield from sentence_facts(cells[columns[0]], place)
         else:
