@@ -10,7 +10,7 @@ from knreader.core.registry import BUILT_IN, reader_named
 
 LAYERS = [
     *["core", "data", "knowledge", "kernels", "cloze", "mctest", "pretrained"],
-    *["runs", "stats", "reporting", "answers", "bench", "experiments", "deploy"],
+    *["runs", "stats", "reporting", "answers", "bench", "experiments", "deploy", "tour"],
     *["ask", "api", "cli", "launch", "compat"],
 ]
 PACKAGE = ROOT / "knreader"

@@ -5,30 +5,33 @@
 # %% auto #0
 __all__ = ['COLOURS', 'theme', 'legend_above', 'Plot', 'draw_estimates', 'draw_curve', 'draw_published']
 
-# %% ../../nbs/reporting/02_figures.ipynb #9546fc2d
+# %% ../../nbs/reporting/02_figures.ipynb #c08e84e7
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from textwrap import fill
+from typing import Any
 
 import matplotlib as mpl
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..core.files import atomic
+from ..core.files import atomic, write_text
+from .tables import as_markdown
 from ..stats.intervals import Estimate
 
-# %% ../../nbs/reporting/02_figures.ipynb #06c08059
+# %% ../../nbs/reporting/02_figures.ipynb #686231f6
 COLOURS = sns.color_palette("colorblind")
 
 
 @contextmanager
 def theme() -> Iterator[None]:
     "Our look, without touching the user's own settings."
-    own = {"text.parse_math": False, "svg.hashsalt": "knreader", "svg.fonttype": "none", "font.family": "DejaVu Sans"}
+    own: dict[Any, Any] = {"text.parse_math": False, "font.family": "DejaVu Sans"}
+    own |= {"svg.hashsalt": "knreader", "svg.fonttype": "none"}
+    own |= {"pdf.fonttype": 42}  # TrueType, since many publishers refuse matplotlib's usual Type 3
     with mpl.rc_context(sns.axes_style("whitegrid") | sns.plotting_context("paper", 1.1) | own):
         yield
 
@@ -51,11 +54,20 @@ class Plot:
     note: str
 
     def _render(self, suffix: str) -> bytes:
+        no_date = {"CreationDate" if suffix == "pdf" else "Date": None}
         with theme():
-            self.figure.suptitle(self.title, weight="bold")
-            self.figure.supxlabel(fill(self.note, int(15 * self.figure.get_figwidth())), size=8)
-            self.figure.savefig(file := BytesIO(), format=suffix, dpi=110, metadata={"Date": None})
+            self.figure.savefig(file := BytesIO(), format=suffix, dpi=110, metadata=no_date)
         return file.getvalue()
+
+    @property
+    def caption(self) -> str:
+        "The title and the note, as Markdown."
+        return f"**{as_markdown(self.title.rstrip('.'))}.** {as_markdown(self.note)}".rstrip()
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import Image, Markdown, display
+
+        display(Image(self._repr_png_(), alt=self.title), Markdown(self.caption))
 
     def _repr_png_(self) -> bytes:
         return self._render("png")
@@ -64,10 +76,11 @@ class Plot:
         return f"<Plot: {self.title}>"
 
     def save(self, folder: Path) -> None:
-        "Write the plot as PNG and SVG."
-        for suffix in ("png", "svg"):
+        "Write the plot as PNG, SVG and PDF, and its caption as Markdown."
+        for suffix in ("png", "svg", "pdf"):
             with atomic(folder / f"{self.name}.{suffix}") as draft:
                 draft.write_bytes(self._render(suffix))
+        write_text(folder / f"{self.name}.caption.md", self.caption + "\n")
 
 # %% ../../nbs/reporting/02_figures.ipynb #cce7d892
 def draw_estimates(
