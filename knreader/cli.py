@@ -6,11 +6,14 @@
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
            'notebooks', 'train', 'runs', 'evaluate', 'sweep', 'report', 'bench', 'pack']
 
-# %% ../nbs/cli.ipynb #496995af
+# %% ../nbs/cli.ipynb #00cd19ec
+import errno
 import json
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import Field, asdict, fields
 from functools import wraps
 from pathlib import Path
@@ -30,9 +33,24 @@ from .data.download import ARCHIVES, download
 from .data.sample import SAMPLE_NOTICE
 from .knowledge.facts import SOURCES
 
-# %% ../nbs/cli.ipynb #2d0d3734
+# %% ../nbs/cli.ipynb #a54dc308
 Output = tuple[dict[str, Any], str]
 FILE = click.Path(path_type=Path, readable=False)
+
+
+def _lost_output(cause: str | None) -> InputError:
+    with suppress(OSError, AttributeError):
+        sys.stdout.close()  # or Python tries to write the rest as it exits, and complains again
+    return InputError(f"standard output can't be written: {cause}")
+
+
+def _print(result: str) -> None:
+    if sys.stdout is None:
+        raise _lost_output("it is closed")
+    try:
+        click.echo(result)
+    except OSError as error:
+        raise _lost_output(error.strerror) from None
 
 
 def _prints(command: Callable[..., Output]) -> Callable[..., None]:
@@ -40,7 +58,7 @@ def _prints(command: Callable[..., Output]) -> Callable[..., None]:
     @wraps(command)
     def run(as_json: bool, **arguments: Any) -> None:
         value, words = command(**arguments)
-        click.echo(json.dumps(value) if as_json else words)
+        _print(json.dumps(value) if as_json else words)
         if value.get("failed"):
             raise click.exceptions.Exit(1)
 
@@ -67,7 +85,7 @@ _device = click.option("--device", type=_one_of("auto", "cpu", "cuda"), default=
 def knreader() -> None:
     "Does outside knowledge help a machine read, and can you see how?"
 
-# %% ../nbs/cli.ipynb #5ae8f31d
+# %% ../nbs/cli.ipynb #b2b39d94
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and return its exit status."
     try:
@@ -80,6 +98,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except click.Abort:
         say("knreader: stopped. The same command carries on with any unfinished run.")
         return 130
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        say(f"knreader: {_lost_output(error.strerror)}")  # for --help: our own files are written by `atomic`
     return 2
 
 # %% ../nbs/cli.ipynb #a2ff9245

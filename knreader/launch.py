@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['output_for', 'NotAnEngine']
 
-# %% ../nbs/launch.ipynb #d569e938
+# %% ../nbs/launch.ipynb #9b0d91dc
 import atexit
 import json
 import logging
 import os
 import re
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 from urllib.parse import quote, unquote
 
-from .core.files import project_root, write_text
+from .core.files import draft_of, project_root, write_text
 from .core.progress import say
 
 # %% ../nbs/launch.ipynb #95dd7fb5
@@ -118,11 +118,9 @@ def _relink(notebook: dict[str, Any], old: Path, new: Path) -> None:
             text = re.sub(r"(?<=\]\()[\w.][\w./%-]*(?=[#)])", moved, "".join(cell["source"]))
             cell["source"] = text.splitlines(keepends=True)
 
-# %% ../nbs/launch.ipynb #67e3d64f
+# %% ../nbs/launch.ipynb #bd3af8c0
 def _settle(source: Path, draft: Path, output: Path, prepare_only: bool) -> None:
-    if not draft.exists():
-        return
-    with suppress(json.JSONDecodeError):  # stopped in the middle of a save
+    with suppress(json.JSONDecodeError):  # stopped before a save, or in the middle of one
         notebook = json.loads(draft.read_text(encoding="utf-8"))
         notebook["metadata"]["papermill"]["output_path"] = str(output)
         cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
@@ -138,9 +136,8 @@ def _settle(source: Path, draft: Path, output: Path, prepare_only: bool) -> None
         elif not errors & {"InputError", "SyntaxError"}:
             write_text(failed := draft.with_name(f"{output.stem}.failed.ipynb"), text)
             say(f"The notebook as far as it got is {os.path.relpath(failed)}.")
-    draft.unlink()
 
-# %% ../nbs/launch.ipynb #e152bb30
+# %% ../nbs/launch.ipynb #203287d0
 class NotAnEngine:
     "What the entry point names. Importing this module is all that is wanted of it."
 
@@ -149,12 +146,13 @@ def _complete_call() -> None:
     program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else sys.argv[0]
     if Path(program).stem != "papermill" or not (output := output_for(sys.argv[1:])):
         return
-    draft = project_root() / "runs" / f".{os.getpid()}.{output.name}"
+    folder, held = project_root() / "runs", ExitStack()
     try:
-        draft.parent.mkdir(exist_ok=True)
+        draft = held.enter_context(draft_of(folder / output.name))
     except OSError as error:
-        say(f"knreader: {draft.parent}: can't be written: {error.strerror}")
+        say(f"knreader: {folder}: can't be written: {error.strerror}")
         raise SystemExit(2) from None
+    atexit.register(held.close)  # which runs last
     source = _parse(sys.argv[1:])[0][0]
     atexit.register(_settle, Path(source), draft, output, "--prepare-only" in sys.argv)
     after = sys.argv.index(source) + 1

@@ -72,9 +72,11 @@ def test_a_call_with_an_output_path_is_left_alone():
     assert Path("mine.ipynb").exists() and not Path("runs").exists()
 
 
-def test_it_works_as_a_module_too():
+def test_it_works_as_a_module_too_and_clears_a_killed_runs_draft():
+    RESULT.parent.mkdir()
+    RESULT.with_name(f".0123abcd.{RESULT.name}").write_text("{")
     assert shell("python", "-m", "papermill", "--prepare-only", "-p", "facts", 3, SOURCE).status == 0
-    assert "facts = 3" in RESULT.read_text()
+    assert "facts = 3" in RESULT.read_text() and list(RESULT.parent.iterdir()) == [RESULT]
 
 
 def test_the_executed_notebook_links_to_what_its_source_does():

@@ -1,16 +1,20 @@
 """Sweeps on a real scheduler and on a local cluster, all on loopback."""
 
 import json
+import os
+import signal
 import subprocess
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import shell
 
 from knreader.cloze.config import configure
 from knreader.experiments.plans import read_plan
+from knreader.runs import sweeps
 from knreader.runs.workspace import Workspace
 
 PLAN = 'preset = "smoke"\n[[runs]]\nseed = [1, 2, 3]\nbudget = 9600\nvalidate_every = 960\n'
@@ -69,3 +73,36 @@ def test_a_failed_run_does_not_stop_the_others():
 def test_a_shipped_plan_does_seed_1_of_everything_first(preset):
     seeds = [config.seed for config in read_plan(preset).runs]
     assert seeds == sorted(seeds) and seeds.count(1) == seeds.count(3) > 26 and seeds.count(5) == 6
+
+
+def test_ctrl_c_gets_one_line():
+    Path("plan.toml").write_text('preset = "smoke"\n[[runs]]\nmodel = "as-reader"\nbudget = 9_600_000\n')
+    options = {"stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True, "start_new_session": True}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(["knreader", "sweep", "plan.toml"], **options) as process:
+        assert any("to do" in line for line in process.stderr)
+        time.sleep(1)  # the workers are starting, which is the worst moment
+        os.killpg(process.pid, signal.SIGINT)  # to them too, as from a terminal
+        err = process.communicate(timeout=100)[1]
+    assert process.returncode == 130 and err.strip().startswith("knreader: stopped") and "\n" not in err.strip(), err
+
+
+@pytest.mark.parametrize(("runs", "seeds"), [("gamma = 0.25", [1, 2, 3]), ("seed = [7, 8]", [7, 8])])
+def test_a_plans_seeds_count_for_its_own_runs(runs, seeds):
+    Path("plan.toml").write_text(f'preset = "smoke"\nseeds = 3\n[[runs]]\n{runs}\n')
+    assert [config.seed for config in read_plan("plan.toml").runs] == seeds
+
+
+def test_an_empty_grid_is_not_passed_over(cli):
+    Path("plan.toml").write_text('preset = "smoke"\n[[runs]]\ngamma = 0.25\n[[runs]]\nhidden = []\n')
+    assert cli("sweep", "plan.toml").refused("plan.toml", "hidden is empty")
+
+
+def test_workers_are_counted_and_checked_by_their_memory(monkeypatch, capsys):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(sweeps, "MEMORY_LIMIT", 16 * 10**9)
+    assert sweeps._default_workers("cpu") == 8
+    for limit, warned in {10**9: True, 4 * 10**9: False, 0: False}.items():
+        info = {"workers": {"one": {"memory_limit": limit}}}
+        sweeps._warn_of_low_memory(SimpleNamespace(scheduler_info=lambda n_workers, info=info: info))
+        assert ("--memory-limit 0" in capsys.readouterr().err) == warned

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['ask']
 
-# %% ../../nbs/answers/05_asking.ipynb #dc686fa6
+# %% ../../nbs/answers/05_asking.ipynb #24848bf7
 import os
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,29 @@ from ..core.files import InputError, read_text
 from ..core.progress import say
 from ..knowledge.listed import facts_file
 
-# %% ../../nbs/answers/05_asking.ipynb #76ab1807
+# %% ../../nbs/answers/05_asking.ipynb #779aad39
+def _check_types(story: object, question: object, candidates: object, options: object, model: object) -> None:
+    wanted = {
+        "story": (story, str | os.PathLike | None, "a text or a Path"),
+        "question": (question, str, "a text"),
+        "candidates": (candidates, Iterable | None, "words between commas, or a list of them"),
+        "options": (options, Iterable | None, "a list of texts"),
+        "model": (model, str | os.PathLike | None, "a name or a Path"),
+    }
+    for name, (value, kind, words) in wanted.items():
+        if not isinstance(value, kind) or isinstance(value, bytes):
+            raise InputError(f"{name} must be {words}, not {type(value).__name__}")
+
+
+def _texts(given: Iterable[object], name: str) -> list[str]:
+    "Candidates or options. A number stands for its digits."
+    items = list(given)
+    for item in items:
+        if not isinstance(item, str | Real) or item != item:  # only NaN differs from itself
+            raise InputError(f"each of the {name} must be a text, not {item!r:.40}")
+    return list(map(str, items))
+
+
 def ask(
     story: str | Path | None,  # the text itself, or the Path of a file; options with facts need none
     question: str,  # with a blank, unless there are options
@@ -28,13 +51,18 @@ def ask(
     kb: Any = None,  # facts in place of ConceptNet: a file, a list of sentences or triples, or a DataFrame
 ) -> Answer:
     "Answer a question about a story."
+    _check_types(story, question, candidates, options, model)
+    if candidates is not None and not isinstance(candidates, str):
+        candidates = _texts(candidates, "candidates")
+    if options is not None and not isinstance(options, str):
+        options = _texts(options, "options")
     if options is not None and candidates is not None:
         raise InputError("give candidates for a blank or options to choose from, not both")
     if isinstance(kb, str | Path) and str(story) == str(kb) == "-":
         raise InputError("the story and the facts can't both come from standard input")
     if isinstance(story, str) and os.path.isfile(story):
         raise InputError(f"{story} is the name of a file; to read the story from it, pass Path({story!r})")
-    text = read_text(story.expanduser()) if isinstance(story, Path) else story or ""
+    text = read_text(Path(story).expanduser()) if isinstance(story, os.PathLike) else story or ""
     typed = NO_STORY if options is not None and kb is not None and not text.strip() else typed_story(text)
     if options is None:
         from knreader.answers.cloze import fill_blank
@@ -45,9 +73,8 @@ def ask(
     else:
         from knreader.answers.choice import choose
 
-        listed = options if isinstance(options, str) else [*map(str, options)]
         with facts_file(kb) as table:
-            found = choose(typed, question, listed, str(model or "as-rte"), table)
+            found = choose(typed, question, options, str(model or "as-rte"), table)
     for note in found.evidence["notes"]:
         say(note)
     return found

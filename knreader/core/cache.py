@@ -6,13 +6,14 @@
 __all__ = ['Array', 'Arrays', 'to_array', 'from_array', 'checksum', 'save_arrays', 'load_arrays', 'nest', 'group', 'digest',
            'user_folder', 'cache_folder', 'lock', 'cached']
 
-# %% ../../nbs/core/03_cache.ipynb #6927a61b
+# %% ../../nbs/core/03_cache.ipynb #b98bda5b
 import hashlib
 import json
 import os
 import zlib
 from collections.abc import Callable
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from .files import InputError, atomic
+from .files import InputError, atomic, clear_drafts, searched
 from .progress import say
 
 Array = NDArray[Any]
@@ -38,7 +39,7 @@ def from_array(array: Array) -> Any:
     "The inverse of `to_array`."
     return json.loads(array.tobytes())
 
-# %% ../../nbs/core/03_cache.ipynb #7e912822
+# %% ../../nbs/core/03_cache.ipynb #70c45c66
 def checksum(arrays: Arrays) -> str:
     "A CRC of the names, shapes and contents."
     crc = 0
@@ -58,7 +59,7 @@ def save_arrays(path: Path, arrays: Arrays) -> None:
 def load_arrays(path: Path) -> Arrays:
     "Read what `save_arrays` wrote."
     if not path.is_file():
-        raise InputError(f"{path}: no such file")
+        raise InputError(f"{path}: no such file{searched(path)}")
     try:
         with safe_open(path, "numpy") as file:
             names, metadata = file.keys(), file.metadata() or {}
@@ -79,7 +80,7 @@ def group(arrays: Arrays, prefix: str) -> Arrays:
     "One group out of `nest`."
     return {name.removeprefix(f"{prefix}/"): array for name, array in arrays.items() if name.startswith(f"{prefix}/")}
 
-# %% ../../nbs/core/03_cache.ipynb #05ed8aec
+# %% ../../nbs/core/03_cache.ipynb #61a66dfe
 @lru_cache(maxsize=1024)
 def _content_digest(path: Path, size: int, modified: int) -> str:
     with path.open("rb") as file:
@@ -91,14 +92,14 @@ def _file_digest(path: Path) -> str:
         status = path.stat()
         return _content_digest(path.resolve(), status.st_size, status.st_mtime_ns)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        raise InputError(f"{path}: {error.strerror}{searched(path)}") from None
 
 
 def digest(*parts: object) -> str:
     "A short name for some JSON values and the contents of some paths."
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_file_digest).encode()).hexdigest()[:16]
 
-# %% ../../nbs/core/03_cache.ipynb #457d09d8
+# %% ../../nbs/core/03_cache.ipynb #22852d28
 def user_folder() -> Path:
     "Where knreader keeps things for this user."
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "knreader"
@@ -119,15 +120,28 @@ def lock(path: Path) -> FileLock:
     return FileLock(path.with_suffix(".lock"))
 
 
+@cache
+def _say_not_kept(folder: Path) -> None:
+    say(f"The cache {folder} can't be written, so what it lacks is made anew each time. KNREADER_CACHE moves it.")
+
+
 def cached(kind: str, key: str, make: Callable[[], Arrays]) -> Arrays:
     "The arrays stored under `key`, made first if they are missing or damaged."
     path = cache_folder() / kind / f"{key}.safetensors"
-    with lock(path):
-        if path.exists():
+    with suppress(InputError):
+        return load_arrays(path)
+    try:
+        guard = lock(path)
+    except InputError:
+        _say_not_kept(cache_folder())
+        return make()
+    with guard:
+        if path.exists():  # another process may have made it meanwhile
             try:
                 return load_arrays(path)
             except InputError:
                 say(f"The cached {kind} file is damaged; rebuilding it.")
+        clear_drafts(path.parent)
         arrays = make()
         save_arrays(path, arrays)
         return arrays

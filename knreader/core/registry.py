@@ -6,7 +6,7 @@
 __all__ = ['BUILT_IN', 'Reader', 'add_reader', 'reader_names', 'reader_named', 'study_for', 'settings_for', 'defaults',
            'configure_any', 'locate', 'no_such_model', 'load_reader']
 
-# %% ../../nbs/core/11_registry.ipynb #5d14b83a
+# %% ../../nbs/core/11_registry.ipynb #0798ee4b
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .answering import Answerer
 from .cache import from_array, load_arrays
-from .files import InputError
+from .files import InputError, searched
 from .settings import Settings, checked_value, extended, refuse_unknown, setting
 from .studies import Study
 
@@ -102,7 +102,7 @@ def configure_any(preset: str = "auto", **settings: Any) -> Settings:
     "The settings of a run of any study."
     return study_for(settings.get("model", Settings.model)).configure(preset, **settings)
 
-# %% ../../nbs/core/11_registry.ipynb #ab49e0d0
+# %% ../../nbs/core/11_registry.ipynb #280fbe16
 _HEADERS = ("checkpoint", "networks", "judge")  # what the stored formats call their header
 
 
@@ -137,9 +137,8 @@ def no_such_model(model: str, asks: str) -> InputError:
     "The error that lists the readers for a kind of question."
     names = [one.name for one in map(reader_named, reader_names()) if one.asks == asks and one.load and not one.code]
     kind = {"cloze": "cloze questions", "choice": "multiple choice"}[asks]
-    return InputError(
-        f"{model}: no such model for {kind}; give {', '.join(names)}, a checkpoint, or the folder of a run"
-    )
+    paths = f"a checkpoint, or the folder of a run{searched(os.path.expanduser(model))}"
+    return InputError(f"{model}: no such model for {kind}; give {', '.join(names)}, {paths}")
 
 
 def load_reader(model: str, asks: str, device: "torch.device") -> Answerer:

@@ -61,8 +61,10 @@ def write_cbt(path: Path, questions: Iterable[Cloze]) -> int:
             count += 1
     return count
 
-# %% ../../nbs/data/05_cbt.ipynb #e35bafdb
+# %% ../../nbs/data/05_cbt.ipynb #a0a00b2c
 MAX_CANDIDATES = 100
+_ENOUGH = 10  # questions, to show how many candidates a file's questions have
+_MOST_FLAWED = 0.05  # of a file's questions
 _LINE = re.compile(r"\s*(\d{1,9})\s(.*)", re.S)
 
 
@@ -72,7 +74,13 @@ def _question(story: list[Sentence], fields: list[str], position: int) -> Cloze:
     return Cloze(tuple(story), question, candidates, fields[1], position=position)
 
 
-def read_cbt(path: Path) -> Iterator[Cloze]:
+def _doubt_the_end(place: str, before: int) -> None:
+    if before >= _ENOUGH:
+        raise InputError(f"{place}: the file is cut off among the candidates; if it is whole, end its last line")
+    say(f"Warning: {place} has no line end and fewer candidates than the others. It is read as it is.")
+
+
+def read_cbt(path: Path, flaws: list[str] | None = None) -> Iterator[Cloze]:
     "The questions of a CBT file, one at a time."
     story: list[Sentence] = []
     count = usual = 0
@@ -85,16 +93,25 @@ def read_cbt(path: Path) -> Iterator[Cloze]:
             story.append(tuple(fields[0].split()))
             continue
         if len(fields) != 3:
-            raise InputError(f"{place}: expected a sentence, or a question, answer and candidates between tabs")
-        cloze = _question(story, fields, count)
-        if len(cloze.candidates) > MAX_CANDIDATES:
-            raise InputError(f"{place}: more than the limit of {MAX_CANDIDATES} candidates")
-        if not line.endswith("\n") and len(cloze.candidates) < usual:
-            raise InputError(f"{place}: the file is cut off among the candidates")
-        if cause := flaw(cloze):
+            cause: str | None = "expected a sentence, or a question, answer and candidates between tabs"
+        else:
+            cloze = _question(story, fields, count)
+            if not line.endswith("\n") and len(cloze.candidates) < usual:
+                _doubt_the_end(place, count)
+            too_many = len(cloze.candidates) > MAX_CANDIDATES
+            cause = f"more than the limit of {MAX_CANDIDATES} candidates" if too_many else flaw(cloze)
+        story = []
+        if not cause:
+            yield cloze
+            count, usual = count + 1, min(usual or MAX_CANDIDATES, len(cloze.candidates))
+        elif flaws is None or len(fields) < 2:
             raise InputError(f"{place}: {cause}")
-        yield cloze
-        story, count, usual = [], count + 1, min(usual or MAX_CANDIDATES, len(cloze.candidates))
+        elif not line.endswith("\n"):
+            raise InputError(f"{place}: {cause}; is the file cut off?")
+        else:
+            flaws.append(f"{place}: {cause}")
+    if flaws and len(flaws) > _MOST_FLAWED * (count + len(flaws)):
+        raise InputError(f"{flaws[0]}. In all {len(flaws):,} questions are flawed, which is too many to skip")
     if story:
         raise InputError(f"{path}, line {number}: the file is cut off inside a question")
     if not count:

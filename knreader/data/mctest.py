@@ -67,7 +67,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         except csv.Error:
             raise InputError(f"{path}, line {number}: too long to read without tabs between its cells") from None
 
-# %% ../../nbs/data/12_mctest.ipynb #4b1c3aa3
+# %% ../../nbs/data/12_mctest.ipynb #d1ebcbf6
 MAX_STORY, MAX_QUESTION = 100_000, 100  # words; the second is for an option too
 _NEEDS = re.compile(r"(?:(one|multiple)\s*:\s*)?(.*)", re.I | re.S)
 
@@ -95,12 +95,19 @@ def _story(place: str, cells: list[str]) -> Story:
     return Story(texts[0], texts[2], tuple(questions))
 
 
+def _is_heading(cells: list[str]) -> bool:
+    "A title or a header has only a few words in a cell, asks nothing, and has no sentence where the story goes."
+    first, *others = (len(cell.split()) for cell in cells)
+    story = cells[2] if len(cells) > 5 else ""  # a title may have a few commas in it
+    tells_a_story = len(story.split()) > 3 or story.rstrip("\"'”’").endswith((".", "!"))
+    return first < 30 and max(others, default=0) < 5 and "?" not in "".join(cells[1:]) and not tells_a_story
+
+
 def read_stories(path: Path) -> list[Story]:
     "The stories of a file in MCTest's format, with no answers."
     stories: list[Story] = []
     for number, cells in _rows(path):
-        heading = max(len(cell.split()) for cell in cells[1:] or [""]) < 5 and "?" not in "".join(cells[1:])
-        if stories or not (heading and sum(len(cell.split()) for cell in cells[:1]) < 30):
+        if stories or not _is_heading(cells):
             stories.append(replace(_story(f"{path}, line {number}", cells), line=number))
     if not stories:
         raise InputError(f"{path}: the file holds no stories")

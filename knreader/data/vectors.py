@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['NO_VECTORS', 'Vectors', 'read_vectors', 'load_vectors']
 
-# %% ../../nbs/data/11_vectors.ipynb #6699afe7
+# %% ../../nbs/data/11_vectors.ipynb #4331c7f8
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
@@ -41,7 +43,10 @@ class Vectors:
 
 NO_VECTORS = Vectors([], np.zeros((0, 0), dtype=np.float16))
 
-# %% ../../nbs/data/11_vectors.ipynb #8d2cec00
+# %% ../../nbs/data/11_vectors.ipynb #146f10d5
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
 def read_vectors(path: Path) -> Vectors:
     "The vectors in a GloVe text file."
     found: dict[str, Array] = {}
@@ -51,15 +56,16 @@ def read_vectors(path: Path) -> Vectors:
         fields = [field for field in fields if field]
         if not found and len(fields) == 2 and all(map(str.isdigit, fields)):
             continue
-        width = width or len(fields) - 1
+        width = width or len(list(takewhile(_NUMBER.fullmatch, fields[:0:-1])))
+        token = fields[: max(1, len(fields) - width)]
         try:
-            vector = np.array(fields[1:], dtype=np.float32)
+            vector = np.array(fields[len(token) :], dtype=np.float32)
         except ValueError:
             vector = np.zeros(0, dtype=np.float32)
-        if not 0 < len(vector) == width or not np.abs(vector).max() < 60_000:
+        if not 0 < len(vector) == width or not np.abs(vector).max() < 60_000 or any(map(_NUMBER.fullmatch, token[1:])):
             hint = "" if line.endswith("\n") else "; is the file cut off?"
             raise InputError(f"{path}, line {number}: expected a word and {width or 'its'} numbers{hint}")
-        found.setdefault(fields[0].lower(), vector.astype(np.float16))
+        found.setdefault(" ".join(token).lower(), vector.astype(np.float16))
     if not found:
         raise InputError(f"{path}: the file holds no vectors")
     return Vectors(list(found), np.stack(list(found.values())))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ARMS', 'deal_books', 'own_questions', 'own_dataset', 'compare_facts', 'facts_verdict']
 
-# %% ../../nbs/experiments/06_own_facts.ipynb #580521eb
+# %% ../../nbs/experiments/06_own_facts.ipynb #4c686154
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from ..cloze.config import Config, configure
 from ..cloze.dataset import Dataset, word_counts
 from ..cloze.prepare import with_facts
 from ..core.cache import digest
-from ..core.files import InputError
+from ..core.files import InputError, searched
 from ..data.questions import Questions, pack_questions
 from ..data.sources import SPLITS, at_hand, vector_source
 from ..data.splits import questions_from_books
@@ -28,7 +28,7 @@ from ..runs.records import Record
 from ..stats.intervals import Estimate, estimate
 from ..stats.verdicts import verdict
 
-# %% ../../nbs/experiments/06_own_facts.ipynb #1ec6d324
+# %% ../../nbs/experiments/06_own_facts.ipynb #13e2584f
 def _texts(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith((".txt", ".txt.gz")))
 
@@ -36,7 +36,7 @@ def _texts(folder: Path) -> list[Path]:
 def deal_books(folder: Path) -> dict[str, list[Path]]:
     "The books of each split."
     if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder")
+        raise InputError(f"{folder}: no such folder{searched(folder)}")
     if all((dealt := {split: _texts(folder / split) for split in SPLITS}).values()):
         return dealt
     if len(books := _texts(folder)) < 3:

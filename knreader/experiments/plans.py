@@ -22,7 +22,7 @@ from ..runs.sweeps import Plan
 
 PLANS = Path(str(files("knreader"))) / "plans"
 
-# %% ../../nbs/experiments/02_plans.ipynb #ca435708
+# %% ../../nbs/experiments/02_plans.ipynb #9e184d11
 MAX_RUNS = 10_000
 _TYPES = {"preset": str, "data": str, "experiments": list, "group": str, "seeds": int, "runs": list, "test": bool}
 
@@ -31,6 +31,8 @@ def _grid(settings: object, shared: dict[str, Any]) -> list[Settings]:
     if not isinstance(settings, dict):
         raise InputError("write each group of runs as a [[runs]] table")
     values = {name: value if isinstance(value, list) else [value] for name, value in (shared | settings).items()}
+    for name in (name for name, listed in values.items() if not listed):
+        raise InputError(f"the list for {name} is empty, which leaves its grid with no runs")
     if prod(map(len, values.values())) > MAX_RUNS:
         raise InputError(f"a grid is larger than the limit of {MAX_RUNS:,} runs")
     return [configure_any(**dict(zip(values, chosen, strict=True))) for chosen in product(*values.values())]
@@ -49,7 +51,8 @@ def _plan(given: dict[str, Any]) -> Plan:
         refuse_unknown([given["group"]], dict.fromkeys(one.group for one in known.values()), "group")
         names += [name for name, one in known.items() if one.group == given["group"]]
     runs = runs_of([one for name in names for one in known[name].conditions], seeds=given.get("seeds"), **shared)
-    runs += [config for settings in given.get("runs", []) for config in _grid(settings, shared)]
+    seeds = {"seed": list(range(1, given.get("seeds", 1) + 1))}
+    runs += [config for settings in given.get("runs", []) for config in _grid(settings, shared | seeds)]
     if not runs:
         raise InputError("the plan has no runs; give it experiments or [[runs]]")
     return Plan(sorted(dict.fromkeys(runs), key=lambda config: config.seed), given.get("test", False))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_measured', 'records_page', 'filled', 'missing_runs', 'published_outputs', 'report']
 
-# %% ../../nbs/experiments/03_report.ipynb #7a9baf4c
+# %% ../../nbs/experiments/03_report.ipynb #41f6c4fc
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..core.files import InputError, read_text, write_text
+from ..core.files import InputError, read_text, stored_json, write_text
 from ..core.registry import study_for
 from .catalogue import all_experiments
 from ..reporting.accuracy import accuracy_plot, accuracy_table, book_table, seed_table
@@ -25,13 +25,13 @@ from ..runs.conditions import runs_of
 from ..runs.listing import changed_settings, command_of
 from ..stats.results import Results, load_results
 
-# %% ../../nbs/experiments/03_report.ipynb #b33f0acd
+# %% ../../nbs/experiments/03_report.ipynb #1074433c
 def read_measured(root: Path, name: str) -> dict[str, Any] | None:
     "The published measurements of this name, if there are any."
     if not (path := root / "results" / "measured" / f"{name}.json").exists():
         return None
     try:
-        measured: dict[str, Any] = json.loads(read_text(path))
+        measured: dict[str, Any] = stored_json(read_text(path), path)
         known = measured["version"] == 1
     except (json.JSONDecodeError, KeyError, TypeError):
         known = False

@@ -11,9 +11,12 @@
 #include <torch/library.h>
 #include <algorithm>
 #include <bit>
+#include <future>
 #include <map>
 #include <mutex>
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
@@ -76,12 +79,20 @@ struct FlushDenormals {
 };
 
 template <class Work> void each_direction(Work work) {
-  at::parallel_for(0, 2, 1, [&](int64_t first, int64_t last) {
+  auto some = [&](int64_t first, int64_t last) {
     c10::InferenceMode no_autograd;
     [[maybe_unused]] FlushDenormals flush;
     for (int64_t direction = first; direction < last; direction++) work(direction);
     at::native::cpublas::brgemm_release(/* the matrix unit, on processors with AMX */ true);
-  });
+  };
+#ifdef _OPENMP
+  at::parallel_for(0, 2, 1, some);
+#else  // as with Apple's compiler, where parallel_for would stay on one thread
+  if (at::get_num_threads() < 2) return some(0, 2);
+  auto second = std::async(std::launch::async, some, 1, 2);
+  some(0, 1);
+  second.get();
+#endif
 }
 
 // Rows of the table of input products are visited in no order that the processor could foresee.

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['available', 'release_memory', 'skipped', 'wanted', 'run_both', 'multiplies_bf16']
 
-# %% ../../nbs/kernels/04_native.ipynb #77fce7da
+# %% ../../nbs/kernels/04_native.ipynb #a4c61ee3
 import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -29,24 +30,30 @@ from torch.autograd.function import once_differentiable
 from .packing import Layout, Packed, pack
 from .source import SOURCE
 
-# %% ../../nbs/kernels/04_native.ipynb #79e05683
+# %% ../../nbs/kernels/04_native.ipynb #62e07ccd
 _INSTRUCTIONS = {
     "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512",
     "AVX2": "-mavx2 -mfma",
 }
 
 
+def _has_bf16_instructions() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def _flags() -> list[str]:
     vectors = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), "")
     threads = "-fopenmp-simd" if sys.platform == "darwin" else "-fopenmp"
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    machine = f"{vectors} {threads} {abi} -DBF16_INSTRUCTIONS={int(torch.cpu._is_avx512_bf16_supported())}"
+    machine = f"{vectors} {threads} {abi} -DBF16_INSTRUCTIONS={int(_has_bf16_instructions())}"
     return f"-std=c++20 -O3 -fno-trapping-math -ffp-contract=fast -shared -fPIC {machine}".split()
 
 
 def _compile(library: Path) -> None:
     home = Path(torch.__file__).parent
-    with TemporaryDirectory(dir=library.parent) as folder:
+    for abandoned in library.parent.glob(f".{library.stem}.*"):  # by a killed build
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with TemporaryDirectory(prefix=f".{library.stem}.", dir=library.parent) as folder:
         source, built = Path(folder, "gru.cpp"), Path(folder, "gru.so")
         source.write_text(SOURCE, encoding="utf-8")
         linking = [f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
@@ -55,18 +62,24 @@ def _compile(library: Path) -> None:
         library.with_suffix(".sha256").write_text(hashlib.sha256(built.read_bytes()).hexdigest())
         built.replace(library)
 
-# %% ../../nbs/kernels/04_native.ipynb #ceb2c6a8
+# %% ../../nbs/kernels/04_native.ipynb #930a0a5f
+def _is_sound(library: Path) -> bool:
+    try:
+        return library.with_suffix(".sha256").read_bytes() == hashlib.sha256(library.read_bytes()).hexdigest().encode()
+    except FileNotFoundError:
+        return False
+
+
 def _library() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "knreader" / "derived"
     folder = Path(os.environ.get("KNREADER_CACHE") or home).expanduser() / "kernels"
-    folder.mkdir(parents=True, exist_ok=True)
     recipe = repr((SOURCE, _flags(), torch.__version__, platform.machine(), platform.libc_ver()))
     library = folder / f"gru-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    with FileLock(library.with_suffix(".lock")):
-        digest = library.with_suffix(".sha256")
-        expected = digest.read_bytes() if digest.exists() and library.exists() else None
-        if expected is None or expected != hashlib.sha256(library.read_bytes()).hexdigest().encode():
-            _compile(library)
+    if not _is_sound(library):
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if not _is_sound(library):  # another process may have built it meanwhile
+                _compile(library)
     return library
 
 
@@ -148,11 +161,11 @@ def run_both(
     states: Tensor = cast(Any, _Kernel).apply(torch.is_grad_enabled(), dtype, vectors, *arguments)
     return states
 
-# %% ../../nbs/kernels/04_native.ipynb #f7f14fcb
+# %% ../../nbs/kernels/04_native.ipynb #3899d3df
 @cache
 def multiplies_bf16() -> bool:
     "Whether the kernel has instructions for `torch.bfloat16` products here."
-    if not (torch.cpu._is_avx512_bf16_supported() and available()):
+    if not (_has_bf16_instructions() and available()):
         return False
     packed = pack(Layout.ends(np.array([2])), reverse=False)
     weights = [torch.zeros(6, 2), torch.zeros(6, 2), torch.zeros(6), torch.zeros(6)]

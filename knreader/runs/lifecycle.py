@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['finished', 'reopened', 'complete']
 
-# %% ../../nbs/runs/02_lifecycle.ipynb #a645a0ed
+# %% ../../nbs/runs/02_lifecycle.ipynb #74871a69
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ import torch
 
 from ..core.cache import lock
 from ..core.devices import machine
-from ..core.files import InputError
+from ..core.files import InputError, clear_drafts
 from ..core.progress import say
 from ..core.registry import study_for
 from ..core.settings import Settings
@@ -25,7 +25,7 @@ from ..core.studies import Run
 from ..data.sources import overall
 from .records import Record, read_record, run_name, write_record
 
-# %% ../../nbs/runs/02_lifecycle.ipynb #f3eabdd0
+# %% ../../nbs/runs/02_lifecycle.ipynb #77761627
 def finished(path: Path) -> Record | None:
     "The record at `path`, if there is one."
     try:
@@ -68,6 +68,7 @@ def complete(
     run.deadline, run.dataset = deadline, dataset
     path = run.folder / "record.json"
     with lock(path), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        clear_drafts(run.folder)
         record = finished(path)
         if not record:
             say(f"Training {run.folder.name} on {run.kind} data.")

@@ -46,7 +46,7 @@ def command_of(record: Record) -> str:
     flags = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
     return shlex.join(["knreader", "train", *flags, *(["--test"] if test else [])])
 
-# %% ../../nbs/runs/06_listing.ipynb #33b2b027
+# %% ../../nbs/runs/06_listing.ipynb #30456fdf
 _COLUMNS = ["name", "model", "task", "preset", "seed", "data", "valid", "test", "seconds", "command"]
 
 
@@ -56,10 +56,11 @@ def list_runs(published: bool = False) -> pd.DataFrame:
     for path in sorted(project_root().glob("results/*.json" if published else "runs/*/record.json")):
         try:
             record = read_record(path)
+            about = {"name": record.name, "data": record.data["kind"], "command": command_of(record)}
         except InputError as error:
             say(f"Leaving out {error}")
             continue
-        row = vars(record.config) | {"name": record.name, "data": record.data["kind"], "command": command_of(record)}
+        row = vars(record.config) | about
         row |= {split: scores.accuracy for split, scores in record.scores.items()}
         rows.append(row | {"seconds": record.training.get("seconds")})
     return pd.DataFrame(rows, columns=_COLUMNS)

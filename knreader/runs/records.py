@@ -5,21 +5,20 @@
 # %% auto #0
 __all__ = ['RECORD_VERSION', 'run_name', 'Record', 'record_to_json', 'write_record', 'read_record']
 
-# %% ../../nbs/runs/01_records.ipynb #2e8e660a
+# %% ../../nbs/runs/01_records.ipynb #349b1b3e
 import base64
-import json
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..core.cache import Array, digest
-from ..core.files import InputError, read_text, write_json
+from ..core.files import InputError, Stored, read_text, stored_json, write_json
 from ..core.registry import configure_any
 from ..core.scores import Scores
-from ..core.settings import Settings, extended
+from ..core.settings import Settings, extended, refuse_unknown
 
 # %% ../../nbs/runs/01_records.ipynb #67b2d60a
 def run_name(config: Settings, origins: dict[str, str]) -> str:
@@ -51,7 +50,7 @@ class Record:
         "Whether no test questions are left to score."
         return "test" in self.scores or not self.config.has_test
 
-# %% ../../nbs/runs/01_records.ipynb #b01b06a6
+# %% ../../nbs/runs/01_records.ipynb #644c1807
 def _deflated(raw: Array) -> str:
     return base64.b64encode(zlib.compress(raw.tobytes(), 9)).decode()
 
@@ -89,18 +88,18 @@ def _scores_to_json(scores: Scores) -> dict[str, Any]:
     return stored
 
 
-def _scores_from_json(stored: dict[str, Any]) -> Scores:
+def _scores_from_json(stored: Stored) -> Scores:
     size = stored["questions"]
     book, position = (_decode(stored[key], size, bits=False) for key in ("book", "position"))
-    right = {view: _row_from_json(row, size) for view, row in stored["right"].items()}
-    flags = {flag: _row_from_json(row, size) for flag, row in stored["marks"].items()}
+    right = Stored({view: _row_from_json(row, size) for view, row in stored["right"].items()}, stored.path)
+    flags = Stored({flag: _row_from_json(row, size) for flag, row in stored["marks"].items()}, stored.path)
     probabilities = _inflated(stored["chances"], "u1").reshape(size, -1) if "chances" in stored else None
     scores = Scores(stored["fingerprint"], stored["books"], book, position, right, flags, probabilities)
     if scores.accuracy != stored["accuracy"]:
         raise ValueError("the accuracy does not follow from the questions")
     return scores
 
-# %% ../../nbs/runs/01_records.ipynb #d74135c4
+# %% ../../nbs/runs/01_records.ipynb #b2536045
 def record_to_json(record: Record) -> dict[str, Any]:
     "A record as plain values."
     scores = {split: _scores_to_json(found) for split, found in record.scores.items()}
@@ -126,12 +125,15 @@ def read_record(path: Path) -> Record:
     "Read what `write_record` wrote."
     text = read_text(path)
     try:
-        value = json.loads(text)
+        value = stored_json(text, path)
         if (version := value.pop("version")) > RECORD_VERSION:
             raise InputError(f"written by a newer knreader (format {version}); upgrade to read it")
-        scores = {split: _scores_from_json(found) for split, found in value["scores"].items()}
+        refuse_unknown(value, [one.name for one in fields(Record)], "key")
+        scores = Stored({split: _scores_from_json(found) for split, found in value["scores"].items()}, path)
+        if "valid" not in scores:
+            raise InputError("damaged: it has no scores under 'valid'")
         return Record(**value | {"config": _stored_settings(value["config"]), "scores": scores})
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
     except (ValueError, KeyError, TypeError, AttributeError, zlib.error):
         raise InputError(f"{path}: damaged, or not the record of a run") from None

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Plan', 'sweep']
 
-# %% ../../nbs/runs/05_sweeps.ipynb #cc5c310a
+# %% ../../nbs/runs/05_sweeps.ipynb #74d8a693
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from multiprocessing import resource_tracker
 from typing import Any
 from unittest.mock import patch
 
@@ -22,6 +24,8 @@ import cloudpickle
 import dask
 import torch
 from distributed import Client, KilledWorker, LocalCluster, as_completed
+from distributed.system import MEMORY_LIMIT
+from tqdm import tqdm
 
 from ..core.devices import pick_device
 from ..core.files import InputError, project_root
@@ -31,8 +35,9 @@ from ..core.settings import Settings
 from .records import Record
 from .workspace import Workspace, possible
 
-# %% ../../nbs/runs/05_sweeps.ipynb #bec837f7
+# %% ../../nbs/runs/05_sweeps.ipynb #9c16cf85
 _ONE_AT_A_TIME = threading.Lock()
+_RUN_MEMORY = 2 * 10**9  # bytes; the most that a run takes
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,35 @@ def _pickled_reader(config: Settings) -> bytes:
 
 
 def _work(workspace: Workspace, config: Settings, remote: bool, reader: bytes) -> Record:
+    tqdm.set_lock(threading.RLock())  # its usual lock is a semaphore, which a stopped worker would leak
     with _ONE_AT_A_TIME:
         if reader:
             add_reader(cloudpickle.loads(reader))
         return (replace(workspace, root=project_root()) if remote else workspace).train(config)
+
+
+@contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    "Ctrl-C takes effect after the block, and never in a process that is started within it."
+    if os.name != "posix" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it later would unblock the signal
+    pressed: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # new threads and processes inherit this
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        signal.signal(signal.SIGINT, usual)
+    if pressed:
+        signal.raise_signal(signal.SIGINT)
+
+
+def _close(cluster: LocalCluster) -> None:
+    with _ctrl_c_put_off():
+        cluster.close()
 
 
 @contextmanager
@@ -72,7 +102,9 @@ def _connect(scheduler: str | None, workers: int) -> Iterator[Client]:
             stack.enter_context(patch.object(sys.modules["__main__"], "__file__", None, create=True))
             stack.enter_context(patch.object(sys.modules["__main__"], "__spec__", None, create=True))
             options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0, "silence_logs": logging.ERROR}
-            cluster = stack.enter_context(LocalCluster(n_workers=workers, threads_per_worker=1, **options))
+            with _ctrl_c_put_off():
+                cluster = LocalCluster(n_workers=workers, threads_per_worker=1, **options)
+                stack.callback(_close, cluster)
         try:
             client = Client(scheduler or cluster, timeout=15)
         except (OSError, ValueError):
@@ -83,9 +115,16 @@ def _connect(scheduler: str | None, workers: int) -> Iterator[Client]:
 
 def _default_workers(device: str) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else torch.get_num_threads()
-    return 1 if pick_device(device).type == "cuda" else cores
+    return 1 if pick_device(device).type == "cuda" else max(1, min(cores, MEMORY_LIMIT // _RUN_MEMORY))
 
-# %% ../../nbs/runs/05_sweeps.ipynb #1b3046ca
+
+def _warn_of_low_memory(client: Client) -> None:
+    limits = [worker["memory_limit"] for worker in client.scheduler_info(n_workers=-1)["workers"].values()]
+    if low := [limit for limit in limits if limit and limit < _RUN_MEMORY]:
+        cause = f"Dask allows {len(low)} of the workers as little as {min(low) / 1e9:.1f} GB, and a run may take 2"
+        say(f"Warning: {cause}. Start fewer workers, each with --memory-limit 0.")
+
+# %% ../../nbs/runs/05_sweeps.ipynb #e8ba0da4
 def _outcomes(
     client: Client, workspace: Workspace, runs: dict[str, Settings], remote: bool
 ) -> Iterator[tuple[str, Any]]:
@@ -112,6 +151,7 @@ def sweep(plan: Plan, workspace: Workspace, scheduler: str | None = None, worker
         with _connect(scheduler, min(workers or _default_workers(workspace.device), len(runs))) as client:
             if not client.nthreads():
                 say("Waiting for a worker to join the scheduler.")
+            _warn_of_low_memory(client)
             started = time.monotonic()
             for done, (name, future) in enumerate(_outcomes(client, workspace, runs, bool(scheduler)), 1):
                 try:
