@@ -21,7 +21,7 @@ from urllib.parse import quote, unquote
 from .core.files import draft_of, project_root, write_text
 from .core.progress import say
 
-# %% ../nbs/launch.ipynb #95dd7fb5
+# %% ../nbs/launch.ipynb #af4d0826
 _VALUES = dict.fromkeys("-p --parameters -r --parameters_raw".split(), 2) | dict.fromkeys(
     """-f --parameters_file -y --parameters_yaml -b --parameters_base64 -k --kernel -l --language --engine --cwd
     --autosave-cell-every --stdout-file --stderr-file --log-level --start-timeout --start_timeout
@@ -30,16 +30,14 @@ _VALUES = dict.fromkeys("-p --parameters -r --parameters_raw".split(), 2) | dict
 )
 
 
-def _parse(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
-    "The paths, and the parameters given by name."
-    paths, parameters, left = [], {}, iter(arguments)
+def _paths(arguments: list[str]) -> list[str]:
+    paths, left = [], iter(arguments)
     for word in left:
-        values = [next(left, "") for _ in range(_VALUES.get(word, 0))]
-        if len(values) == 2:
-            parameters[values[0]] = values[1]
-        elif word == "-" or not word.startswith("-"):
+        for _ in range(_VALUES.get(word, 0)):
+            next(left, "")
+        if word == "-" or not word.startswith("-"):
             paths.append(word)
-    return paths, parameters
+    return paths
 
 
 _RUNNERS = (
@@ -50,14 +48,13 @@ _RUNNERS = (
 
 def output_for(arguments: list[str]) -> Path | None:
     "Where the executed notebook should go, if this call is ours to complete."
-    paths, parameters = _parse(arguments)
+    paths = _paths(arguments)
     if len(paths) != 1 or {"-h", "--help", "--help-notebook", "--version"} & set(arguments):
         return None
     notebook = Path(paths[0])
     with suppress(OSError):
         if notebook.match("exp_*.ipynb") and any(module in notebook.read_bytes() for module in _RUNNERS):
-            published = parameters.get("publish", "").lower() in ("true", "yes", "1")
-            return Path(os.path.relpath(project_root() / ("figures" if published else "runs") / notebook.name))
+            return Path(os.path.relpath(project_root() / "runs" / notebook.name))
     return None
 
 # %% ../nbs/launch.ipynb #5d00cb96
@@ -137,7 +134,7 @@ def _settle(source: Path, draft: Path, output: Path, prepare_only: bool) -> None
             write_text(failed := draft.with_name(f"{output.stem}.failed.ipynb"), text)
             say(f"The notebook as far as it got is {os.path.relpath(failed)}.")
 
-# %% ../nbs/launch.ipynb #203287d0
+# %% ../nbs/launch.ipynb #7c5a9791
 class NotAnEngine:
     "What the entry point names. Importing this module is all that is wanted of it."
 
@@ -153,7 +150,7 @@ def _complete_call() -> None:
         say(f"knreader: {folder}: can't be written: {error.strerror}")
         raise SystemExit(2) from None
     atexit.register(held.close)  # which runs last
-    source = _parse(sys.argv[1:])[0][0]
+    source = _paths(sys.argv[1:])[0]
     atexit.register(_settle, Path(source), draft, output, "--prepare-only" in sys.argv)
     after = sys.argv.index(source) + 1
     sys.argv[after:after] = [str(draft)]

@@ -23,20 +23,38 @@ from knreader.stats.results import load_results
 from knreader.stats.verdicts import verdict
 
 
+def saved_text(notebook):
+    outputs = [one for cell in json.loads(notebook.read_text())["cells"] for one in cell.get("outputs", [])]
+    return [one["data"].get("text/markdown") for one in outputs]
+
+
 def test_the_committed_tables_and_pages_follow_from_the_records(cli):
     for name in ("results", "docs"):
         shutil.copytree(ROOT / name, name)
     shutil.copy(ROOT / "README.md", "README.md")
+    Path("nbs").mkdir()
+    notebooks = [Path(shutil.copy(path, "nbs")) for path in ROOT.glob("nbs/exp_*.ipynb")]
     pages = [Path("README.md"), *Path("docs").glob("*.md")]
     for page in pages:  # empty every table, so that one which the report doesn't fill is noticed
-        page.write_text(re.sub(r"(<!-- table: \w+ -->\n).*?(<!-- end -->)", r"\1\2", page.read_text(), flags=re.S))
+        page.write_text(re.sub(r"(<!-- \w+: \w+ -->\n).*?(<!-- end -->)", r"\1\2", page.read_text(), flags=re.S))
 
     found = json.loads(cli("report", "--json").out)
     assert found["runs"] == len(list(Path("results").glob("cpu-*.json")))
     made = {path.name for path in Path("figures").iterdir()}
-    assert made == {path.name for path in (ROOT / "figures").glob("*.*") if path.suffix != ".ipynb"}
+    assert made == {path.name for path in (ROOT / "figures").glob("*.*")}
     for path in [*pages, *(path for path in Path("figures").iterdir() if path.suffix in (".md", ".csv", ".tex"))]:
         assert path.read_text() == (ROOT / path).read_text(), f"{path} is out of date: run knreader report"
+    for path in notebooks:
+        assert saved_text(path) == saved_text(ROOT / path) != [], f"{path} lacks its result: run knreader report"
+
+
+def test_a_gain_has_one_interval_wherever_it_stands():
+    def margin(table, column, **row):
+        found = pd.read_csv(ROOT / f"figures/{table}.csv")
+        return found[(found[list(row)] == pd.Series(row)).all(axis=1)][f"{column} ±"].item()
+
+    claim = margin("verdicts", "Our gain", Comparison="NE: KnReader against AS Reader")
+    assert {margin(table, "Test gain", Task="NE", Reader="KnReader") for table in ("comparison", "controls")} == {claim}
 
 
 def test_no_verdict_changes_under_banerjees_wider_interval():
@@ -95,7 +113,7 @@ def test_the_records_stay_small():
 
 
 def test_no_notebook_keeps_the_state_of_its_progress_bars():  # which nbdev_clean leaves in, though no cell shows it
-    paths = [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb"), *ROOT.glob("figures/*.ipynb")]
+    paths = [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]
     assert paths and [path for path in paths if "widgets" in json.loads(path.read_text())["metadata"]] == []
 
 
@@ -103,7 +121,7 @@ def test_every_link_leads_somewhere():
     pages = {
         path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("figures/*.md")]
     }
-    for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb"), *ROOT.glob("figures/*.ipynb")]:
+    for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]:
         cells = json.loads(path.read_text())["cells"]
         pages[path] = "".join(line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"])
     links = [path.parent / to for path, text in pages.items() for to in re.findall(r"\]\(([\w./-]+)[#)]", text)]

@@ -28,7 +28,7 @@ def together(members: Iterable[Scores]) -> Array:
     summed = np.sum([one.probabilities for one in members if one.probabilities is not None], axis=0, dtype=float)
     return credit(summed, np.zeros(len(summed), int))
 
-# %% ../../nbs/experiments/31_ensembles.ipynb #8f65609c
+# %% ../../nbs/experiments/31_ensembles.ipynb #b803c20b
 BOTH = {
     task: Condition(
         "AS Reader with both",
@@ -53,11 +53,11 @@ def ensemble_table(results: Results) -> Table:
                 right, places = together(members), (members[0].book, members[0].position)
                 cells |= with_margin(name, estimate(right[None], *places))
                 differences = np.array([right - one.right["full"] for one in plain])
-                gains |= with_margin(f"{name} gain", estimate(differences, *places), len(BOTH))
+                gains |= with_margin(f"{name} gain", estimate(differences, *places))
         rows.append(cells | gains)
     note = (
         "The seeds of the AS Reader with both additions, averaged. Accuracy in %."
         f" {source_note(results, BOTH.values())} 95% intervals cover questions. Gains are over single AS Readers, whose"
-        f" seeds they cover too, and are corrected for {len(BOTH)} comparisons. Each member had one reader's budget."
+        " seeds they cover too. Each member had one reader's budget."
     )
     return Table("ensembles", "Ensembles", rows, note, formats={"Valid gain": GAIN, "Test gain": GAIN})

@@ -23,7 +23,7 @@ from ..reporting.tables import GAIN, SPLIT_NAMES, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
 
-# %% ../../nbs/experiments/13_flips.ipynb #859a8c5b
+# %% ../../nbs/experiments/13_flips.ipynb #8317b0e7
 _TITLE = "Reversed predictions (Figure 3)"
 _READERS = (
     *(Condition("KnReader", task) for task in BASELINE),
@@ -57,10 +57,10 @@ def flip_table(results: Results) -> Table:
                 cells: dict[str, Any] = {"Task": model.task, "Reader": model.label, "Split": split}
                 cells |= {"Score": VIEWS[view], "Weight (%)": _weight(results, model, view), "Seeds": len(scores)}
                 cells |= {"Questions": len(scores[0].book), "Wrong → right": right, "Right → wrong": wrong}
-                rows.append(cells | with_margin("Net gain", results.gain(ours, plain, split), len(VIEWS) - 1))
+                rows.append(cells | with_margin("Net gain", results.gain(ours, plain, split)))
     note = f"Against the same model's {VIEWS['ctx-ctx']} term, with no retraining."
     note += " Weights are relative to that term's. They and the counts are means over seeds."
-    note += f" Net gains are in points, corrected for {len(VIEWS) - 1} comparisons. {interval_note(results, models)}"
+    note += f" Net gains are in points. {interval_note(results, models)}"
     return Table("flips", _TITLE, rows, f"{note} {source_note(results, models)}", formats={"Net gain": GAIN})
 
 # %% ../../nbs/experiments/13_flips.ipynb #9b3a0da6

@@ -70,26 +70,26 @@ def measure_language(name: str, size: int, data: str, device: torch.device) -> d
         tasks[task] |= {"right": digits}
     return {"version": 1, "model": name, "facts": table.kind, "tasks": tasks}
 
-# %% ../../nbs/experiments/32_language.ipynb #54081da8
+# %% ../../nbs/experiments/32_language.ipynb #6b061776
 _TWINS = {"knreader": "as-reader", "lm with facts": "lm"}
 
 
 def language_table(measured: dict[str, Any]) -> Table:
     "The four readers on each sample."
-    rows, comparisons = [], len(_TWINS) * len(measured["tasks"])
+    rows = []
     for task, own in measured["tasks"].items():
         places = np.array(own["book"]), np.array(own["position"])
         right = {model: np.array([list(digits)], int) for model, digits in own["right"].items()}
         for model, bits in right.items():
             gain = estimate(bits - right[_TWINS[model]], *places) if model in _TWINS else None
             cells = {"Task": task, "Reader": model, "Questions": bits.size}
-            cells |= with_margin("Valid", estimate(bits, *places)) | with_margin("Gain", gain, comparisons)
+            cells |= with_margin("Valid", estimate(bits, *places)) | with_margin("Gain", gain)
             rows.append(cells)
     kinds = ", ".join(f"{task} {own['kind']}" for task, own in measured["tasks"].items())
     note = (
         f"Accuracy in % on a random sample of validation questions. Data: {kinds}, facts {measured['facts']}."
         f" lm is {measured['model']}, untuned, with up to {PROMPT_FACTS} facts in its prompt; it may have read these"
         " books. The others are the shipped readers (preset cpu, twice as long). 95% intervals cover questions."
-        f" Gains are paired, over the row above, and corrected for {comparisons} comparisons."
+        " Gains are paired, over the row above."
     )
     return Table("language", "A language model on the cloze questions", rows, note, formats={"Gain": GAIN})

@@ -6,7 +6,7 @@
 __all__ = ['MCTEST_CLAIMS', 'EXPERIMENT', 'slides_table', 'readers_plot', 'readings_table', 'improvements_table', 'crossed_table',
            'stages_table', 'mctest_verdict_table']
 
-# %% ../../nbs/experiments/21_mctest.ipynb #37e1e8a8
+# %% ../../nbs/experiments/21_mctest.ipynb #f7d5c0d3
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -21,7 +21,7 @@ from ..reporting.figures import COLOURS, Plot, draw_estimates, draw_published, l
 from ..reporting.tables import GAIN, PUBLISHED_GAIN, SPLIT_NAMES, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
-from ..stats.verdicts import verdict
+from ..stats.verdicts import on_a_paper, verdict, verdict_note
 
 # %% ../../nbs/experiments/21_mctest.ipynb #dea47f69
 _NEEDS = ("one", "multiple", "all")
@@ -64,12 +64,11 @@ def readers_plot(results: Results) -> Plot:
         legend_above(axes[0])
     return Plot("mctest", "Readers of MCTest", figure, mctest_note(results, conditions))
 
-# %% ../../nbs/experiments/21_mctest.ipynb #163f62c3
+# %% ../../nbs/experiments/21_mctest.ipynb #8f73b2de
 def _changes(name: str, title: str, conditions: list[Condition], results: Results, over: str) -> Table:
-    comparisons = sum(condition.against is not None for condition in conditions)
-    rows = [slides.gain_row(results, one, results.splits(FINAL)[-1], comparisons) for one in conditions]
+    rows = [slides.gain_row(results, one, results.splits(FINAL)[-1]) for one in conditions]
     note = f"{mctest_note(results, conditions)} Valid and the gains are on both sets together."
-    note += f" Gains are paired, over {over}, and corrected for {comparisons} comparisons."
+    note += f" Gains are paired, over {over}."
     return Table(name, title, rows, note, formats={"Valid gain": GAIN, "Test gain": GAIN})
 
 
@@ -110,7 +109,7 @@ def stages_table(results: Results) -> Table:
     note = f"Validation questions of both sets; chance is 25. {mctest_note(results, readers)}"
     return Table("mctest_stages", "The two entailment models", rows, note)
 
-# %% ../../nbs/experiments/21_mctest.ipynb #6ce99961
+# %% ../../nbs/experiments/21_mctest.ipynb #49298729
 MCTEST_CLAIMS = (
     ("The system beats the strongest baseline", FINAL, slides.WINDOW_RTE),
     ("External knowledge helps", FINAL, slides.NO_KNOWLEDGE),
@@ -137,10 +136,12 @@ def mctest_verdict_table(results: Results) -> Table:
             row[name] = found.mean if found else None
         published = _published(better) - _published(worse) if better.label in PUBLISHED else None
         gain = results.gain(better, worse, "test")
-        row |= {"Paper gain": published} | with_margin("Our gain", gain, count)
-        rows.append(row | {"Verdict": verdict([gain], published or 0, count)})
-    note = f"Both test sets together. {mctest_note(results, [one for _, *pair in MCTEST_CLAIMS for one in pair])}"
-    note += f" Gains are paired, and corrected for {count} comparisons. Paper: published by {slides.SLIDES}."
+        row |= {"Paper gain": published} | with_margin("Our gain", gain)
+        found_verdict = verdict([gain], published or 0, count)
+        rows.append(row | {"Verdict": found_verdict if published is None else on_a_paper(found_verdict)})
+    note = "First and Second are the accuracies of the two readers that are compared, on both test sets together."
+    note += f" {mctest_note(results, [one for _, *pair in MCTEST_CLAIMS for one in pair])}"
+    note += f" Gains are paired. {verdict_note(count)} Paper: published by {slides.SLIDES}."
     return Table(
         "mctest_verdicts", "The slides' claims", rows, note, formats={"Paper gain": PUBLISHED_GAIN, "Our gain": GAIN}
     )

@@ -55,7 +55,7 @@ def _over_swapped(runs: list[Scores], chosen: str, holds: str) -> Estimate | Non
     found = estimate(change * among / among.mean(), runs[0].book, runs[0].position)
     return replace(found, least=least_error(among.sum(1).mean()))  # only the chosen questions can disagree
 
-# %% ../../nbs/experiments/15_observations.ipynb #4da82cba
+# %% ../../nbs/experiments/15_observations.ipynb #858d6081
 def observation_table(results: Results) -> Table:
     "How often each observation holds, with real facts and with rewired ones."
     readers = {"Real facts": HEADLINE["CN"], "Rewired": REWIRED["CN"]}
@@ -68,10 +68,10 @@ def observation_table(results: Results) -> Table:
             cells[f"{name} (%)"] = 100 * float(about.mean()) if len(about) else None
             cells[f"{name}: questions"] = round(len(about) / len(runs)) if runs else None
         gain = _over_swapped(flagged["Real facts"], chosen, holds) if holds in _SWAPPABLE else None
-        rows.append(cells | with_margin("Gain over swapped", gain, len(_SWAPPABLE)))
+        rows.append(cells | with_margin("Gain over swapped", gain))
     note = "CN validation questions, pooled over seeds; counts are for one seed on average. Helped: only the full score"
     note += " is right. Harmed: only the plain term is. Swapped: the reader of real facts, given another question's."
-    note += f" That gain is in points, paired, and corrected for {len(_SWAPPABLE)} comparisons."
+    note += " That gain is in points, and paired."
     note += f" {interval_note(results, [HEADLINE['CN']])} {source_note(results, readers.values())}"
     return Table(
         "observations", "The four observations of section 6.3", rows, note, formats={"Gain over swapped": GAIN}

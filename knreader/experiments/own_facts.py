@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ARMS', 'deal_books', 'own_questions', 'own_dataset', 'compare_facts', 'facts_verdict']
 
-# %% ../../nbs/experiments/06_own_facts.ipynb #4c686154
+# %% ../../nbs/experiments/06_own_facts.ipynb #9a93f246
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from ..reporting.tables import GAIN, Table, with_margin
 from ..runs.lifecycle import complete
 from ..runs.records import Record
 from ..stats.intervals import Estimate, estimate
-from ..stats.verdicts import verdict
+from ..stats.verdicts import verdict, verdict_note
 
 # %% ../../nbs/experiments/06_own_facts.ipynb #13e2584f
 def _texts(folder: Path) -> list[Path]:
@@ -85,7 +85,7 @@ def compare_facts(
         records[label] = [complete(run, folder, device, test=True, dataset=dataset) for run in runs]
     return {label: records[label] for label in ARMS}
 
-# %% ../../nbs/experiments/06_own_facts.ipynb #ad864559
+# %% ../../nbs/experiments/06_own_facts.ipynb #896772a3
 _WORDS = {"holds": "your facts helped", "does not hold": "your facts did not help, or by less than a point"}
 
 
@@ -102,7 +102,7 @@ def facts_verdict(records: dict[str, list[Record]]) -> Table:
     rows = [
         {"Reader": label, "Seeds": ", ".join(f"{one:.1f}" for one in _test(runs).each)}
         | with_margin("Test", _test(runs))
-        | with_margin("Gain of your facts", gains.get(label), len(gains))
+        | with_margin("Gain of your facts", gains.get(label))
         for label, runs in records.items()
     ]
     found = verdict(list(gains.values()), 1, len(gains))
@@ -110,5 +110,5 @@ def facts_verdict(records: dict[str, list[Record]]) -> Table:
     note = (
         f"Accuracy in % on {len(own[0].scores['test'].book):,} questions. {data} data, preset {own[0].config.preset}."
     )
-    note += " 95% intervals cover seeds and questions. Gains are paired, and corrected for 2 comparisons."
+    note += f" 95% intervals cover seeds and questions. Gains are paired. {verdict_note(len(gains))}"
     return Table("trial", f"Verdict: {_WORDS.get(found, found)}", rows, note, formats={"Gain of your facts": GAIN})

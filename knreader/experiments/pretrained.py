@@ -18,7 +18,7 @@ from ..reporting.tables import GAIN, SPLIT_NAMES, Table
 from ..runs.conditions import Condition
 from ..stats.results import Results
 
-# %% ../../nbs/experiments/33_pretrained.ipynb #0bf03748
+# %% ../../nbs/experiments/33_pretrained.ipynb #fb80c7c7
 UNTUNED = Condition("Untuned", "MCTest", {"model": "pretrained", "rate": 0}, seeds=1)
 TUNED = Condition("Fine-tuned", "MCTest", {"model": "pretrained"})
 _TITLE = "A pretrained entailment model on MCTest"
@@ -30,23 +30,22 @@ def _view(reader: Condition, view: str, label: str) -> Condition:
 
 _VIEWS = (
     replace(UNTUNED, label="The shipped as-rte", view="small"),
-    _view(UNTUNED, "alone", "Untuned judge alone"),
-    _view(UNTUNED, "full", "Untuned judge and as-rte"),
-    _view(TUNED, "alone", "Fine-tuned judge alone"),
-    _view(TUNED, "full", "Fine-tuned judge and as-rte (pretrained)"),
+    _view(UNTUNED, "alone", "Untuned cross-encoder alone"),
+    _view(UNTUNED, "full", "Untuned cross-encoder and as-rte"),
+    _view(TUNED, "alone", "Fine-tuned cross-encoder alone"),
+    _view(TUNED, "full", "Fine-tuned cross-encoder and as-rte (pretrained)"),
 )
 
 
 def _note(results: Results) -> str:
-    return f"{mctest_note(results, _VIEWS)} The judge may have read these stories."
+    return f"{mctest_note(results, _VIEWS)} The cross-encoder may have read these stories."
 
 
 def pretrained_table(results: Results) -> Table:
     "Each view's accuracy, and its gain over the small reader."
-    comparisons = len(_VIEWS) - 1
-    rows = [gain_row(results, view, results.splits(TUNED)[-1], comparisons) for view in _VIEWS]
+    rows = [gain_row(results, view, results.splits(TUNED)[-1]) for view in _VIEWS]
     note = f"{_note(results)} Valid and the gains are on both sets together."
-    note += f" Gains are paired, over the first row, and corrected for {comparisons} comparisons."
+    note += " Gains are paired, over the first row."
     return Table("pretrained", _TITLE, rows, note, formats={"Valid gain": GAIN, "Test gain": GAIN})
 
 # %% ../../nbs/experiments/33_pretrained.ipynb #950cd796

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_measured', 'records_page', 'filled', 'missing_runs', 'published_outputs', 'report']
 
-# %% ../../nbs/experiments/03_report.ipynb #41f6c4fc
+# %% ../../nbs/experiments/03_report.ipynb #3ceba629
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -20,6 +20,7 @@ from .catalogue import all_experiments
 from ..reporting.accuracy import accuracy_plot, accuracy_table, book_table, seed_table
 from ..reporting.experiment import Experiment, Made, Output
 from ..reporting.figures import Plot
+from ..reporting.published import refresh_notebook, with_plots
 from ..reporting.tables import SPLIT_NAMES, Table, as_markdown
 from ..runs.conditions import runs_of
 from ..runs.listing import changed_settings, command_of
@@ -88,7 +89,7 @@ def filled(page: str, tables: dict[str, Table], figures: str = "figures/") -> st
     "A Markdown page with its tables up to date. A place for a table that we don't have is left alone."
     return _PLACE.sub(lambda m: m[1] + _linked(tables[m[2]], figures) + m[3] if m[2] in tables else m[0], page)
 
-# %% ../../nbs/experiments/03_report.ipynb #c654bdd1
+# %% ../../nbs/experiments/03_report.ipynb #018df03e
 def missing_runs(results: Results, study: str | None = "cloze") -> list[str]:
     "The runs of a study that have not been published, or with `None` those of all."
     conditions = [one for experiment in all_experiments().values() for one in experiment.conditions]
@@ -117,7 +118,7 @@ def published_outputs(
 
 
 def report(root: Path, preset: str = "cpu") -> dict[str, Any]:
-    "Write `figures/` and the tables in the docs, and return what they rest on."
+    "Write `figures/` and what the docs and the notebooks show of it, and return what they rest on."
     results, figures = load_results(root / "results", preset, study=None), root / "figures"
     if not results.records:
         raise InputError(f"{root / 'results'}: no records of the preset {preset}")
@@ -130,8 +131,11 @@ def report(root: Path, preset: str = "cpu") -> dict[str, Any]:
             write_text(figures / f"{made.name}.records.md", page)
     for path in [*root.glob("README.md"), *root.glob("docs/*.md")]:
         before = read_text(path)
-        page = filled(before, tables, "figures/" if path.parent == root else "../figures/")
+        link = "figures/" if path.parent == root else "../figures/"
+        page = with_plots(filled(before, tables, link), figures, link)
         if page != before:
             write_text(path, page)
+    for path in root.glob("nbs/exp_*.ipynb"):
+        refresh_notebook(path, figures)
     configs = {replace(record.config, seed=0) for record in results.records}
     return {"runs": len(results.records), "configs": len(configs), "missing": missing_runs(results, study=None)}

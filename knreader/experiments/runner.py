@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shown', 'injected_names', 'ExperimentRunner']
 
-# %% ../../nbs/experiments/04_runner.ipynb #f9739bd1
+# %% ../../nbs/experiments/04_runner.ipynb #98ba06bb
 import os
 import re
 from collections.abc import Iterable
@@ -22,6 +22,7 @@ from ..data.sources import resolve
 from .report import report
 from ..reporting.experiment import Experiment
 from ..reporting.figures import Plot
+from ..reporting.published import shown_files
 from ..reporting.tables import Table
 from ..runs.conditions import runs_of
 from ..runs.workspace import Workspace, possible, preset_for
@@ -42,7 +43,7 @@ def _history() -> list[str]:
 
     return shell.user_ns.get("In", []) if (shell := get_ipython()) else []
 
-# %% ../../nbs/experiments/04_runner.ipynb #d14cc09b
+# %% ../../nbs/experiments/04_runner.ipynb #3ba028a8
 class ExperimentRunner:
     "The settings and the folders of one experiment notebook."
 
@@ -67,6 +68,16 @@ class ExperimentRunner:
         if type(value) is not int or not 1 <= value <= most:
             raise InputError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
         return value
+
+    def published(self, *names: str) -> None:
+        "Display some published tables and plots. A copy that papermill fills holds only its own results."
+        from IPython.display import display
+
+        if self.workspace.test and not ("KNREADER_NOTEBOOK" in os.environ or injected_names(_history())):
+            for forms in shown_files(project_root() / "figures", names):
+                display(forms, raw=True)
+        else:
+            display({"text/markdown": "*The published result is left out here. It is in `figures/`.*"}, raw=True)
 
     def run(self, experiment: Experiment) -> Results:
         "The experiment's results. Only missing runs are trained."

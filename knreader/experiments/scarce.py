@@ -45,7 +45,7 @@ def scarce_conditions(share: float) -> tuple[Condition, Condition, Condition]:
 _TITLE = "Scarce training data"
 _CONDITIONS = tuple(one for share in SHARES for one in scarce_conditions(share))
 
-# %% ../../nbs/experiments/30_scarce.ipynb #a3f17de0
+# %% ../../nbs/experiments/30_scarce.ipynb #f9428e93
 _READERS, _GAINS = ("AS Reader", "Rewired facts", "KnReader"), ("Gain over AS Reader", "Gain over rewired")
 _FORMATS = dict.fromkeys(_GAINS, GAIN)
 
@@ -63,32 +63,32 @@ def _estimates(results: Results, share: float, among: Array | slice = slice(None
     }
 
 
-def _cells(estimates: dict[str, Estimate | None], comparisons: int) -> dict[str, Any]:
-    parts = (with_margin(name, found, comparisons if name in _GAINS else 1) for name, found in estimates.items())
+def _cells(estimates: dict[str, Estimate | None]) -> dict[str, Any]:
+    parts = (with_margin(name, found) for name, found in estimates.items())
     return {name: value for part in parts for name, value in part.items()}
 
 
-def _note(results: Results, comparisons: int) -> str:
+def _note(results: Results) -> str:
     less = ", ".join(f"{share:.0%}: 1/{shrink}" for share, shrink in SHARES.items() if shrink > 1)
     return (
         f"CN {SPLIT_NAMES[_split(results)].lower()} accuracy in %. {source_note(results, _CONDITIONS)}"
-        f" {interval_note(results, _CONDITIONS)} Gains are the KnReader's, paired, and corrected for {comparisons}"
-        f" comparisons. Smaller shares train for less ({less} of the budget), in smaller batches, and all keep the"
+        f" {interval_note(results, _CONDITIONS)} Gains are the KnReader's, paired."
+        f" Smaller shares train for less ({less} of the budget), in smaller batches, and all keep the"
         " weights that do best on the whole validation set."
     )
 
 
 def scarce_table(results: Results) -> Table:
     "The three readers, and the KnReader's two gains, for each share."
-    rows, comparisons = [], len(_GAINS) * len(SHARES)
+    rows = []
     for share in SHARES:
         runs = [list(results.runs(one).values()) for one in scarce_conditions(share)]
         size = runs[0][0].data["questions"]["train"] if runs[0] else None
         cells = {"Share": f"{share:.0%}", "Training questions": size, "Seeds": min(map(len, runs))}
-        rows.append(cells | _cells(_estimates(results, share), comparisons))
-    return Table("scarce", _TITLE, rows, _note(results, comparisons), formats=_FORMATS)
+        rows.append(cells | _cells(_estimates(results, share)))
+    return Table("scarce", _TITLE, rows, _note(results), formats=_FORMATS)
 
-# %% ../../nbs/experiments/30_scarce.ipynb #bd3aa740
+# %% ../../nbs/experiments/30_scarce.ipynb #97cceeac
 def trend_table(results: Results) -> Table:
     "How much more the KnReader gains at the smallest share than at the largest."
     few, many = (
@@ -103,35 +103,31 @@ def trend_table(results: Results) -> Table:
             right = np.array([[[one[seed].right["full"] for seed in seeds] for one in own] for own in (few, many)], int)
             gains, first = right[:, 2] - right[:, other], few[0][seeds[0]]
             found = estimate(gains[0] - gains[1], first.book, first.position)
-        cells |= with_margin(name, found, len(_GAINS))
+        cells |= with_margin(name, found)
     rows = [{"Shares": f"{min(SHARES):.0%} less {max(SHARES):.0%}", "Seeds": len(seeds)} | cells]
-    return Table(
-        "trend", "Does the gain grow as data gets scarce?", rows, _note(results, len(_GAINS)), formats=_FORMATS
-    )
+    return Table("trend", "Does the gain grow as data gets scarce?", rows, _note(results), formats=_FORMATS)
 
-# %% ../../nbs/experiments/30_scarce.ipynb #00f19eb7
-def _curves(axis: Axes, points: list[dict[str, Estimate | None]], names: tuple[str, ...], comparisons: int) -> None:
+# %% ../../nbs/experiments/30_scarce.ipynb #e026eb71
+def _curves(axis: Axes, points: list[dict[str, Estimate | None]], names: tuple[str, ...]) -> None:
     for n, (name, colour) in enumerate(zip(names, (7, 2, 0), strict=False)):
-        draw_curve(
-            axis, [at[name] for at in points], name, colour, comparisons, shift=0.08 * (n - len(names) / 2 + 0.5)
-        )
+        draw_curve(axis, [at[name] for at in points], name, colour, shift=0.08 * (n - len(names) / 2 + 0.5))
     if names == _GAINS:
         axis.axhline(0, color="black", linewidth=0.8)
 
 
 def scarce_plot(results: Results) -> Plot:
     "Accuracy and gain against the share."
-    points, comparisons = [_estimates(results, share) for share in SHARES], len(_GAINS) * len(SHARES)
+    points = [_estimates(results, share) for share in SHARES]
     with theme():
         figure = Figure((9, 4), layout="constrained")
         left, right = figure.subplots(1, 2)
-        _curves(left, points, _READERS, 1)
-        _curves(right, points, _GAINS, comparisons)
+        _curves(left, points, _READERS)
+        _curves(right, points, _GAINS)
         for axis, label in ((left, "Accuracy (%)"), (right, "The KnReader's gain (points)")):
             axis.set_xticks(range(len(SHARES)), [f"{share:.0%}" for share in SHARES])
             axis.set(xlabel="Share of the training questions", ylabel=label)
             axis.legend(loc="lower right")
-    return Plot("scarce", _TITLE, figure, f"A point is one seed. {_note(results, comparisons)}")
+    return Plot("scarce", _TITLE, figure, f"A point is one seed. {_note(results)}")
 
 # %% ../../nbs/experiments/30_scarce.ipynb #882ea1dc
 BANDS = {"0": 0, "1 to 9": 1, "10 to 99": 10, "100 or more": 100}
@@ -153,7 +149,7 @@ def measure_rarity(preset: str, data: str) -> dict[str, Any]:
     splits = [load_questions("CN", split, data)[0] for split in SPLIT_NAMES]
     return {"version": 1, "bands": {checksum(asked.to_arrays()): bands_of(asked, train) for asked in splits}}
 
-# %% ../../nbs/experiments/30_scarce.ipynb #1b2b9b2d
+# %% ../../nbs/experiments/30_scarce.ipynb #e21cc2ba
 def _bands(results: Results, measured: dict[str, Any]) -> dict[str, Array]:
     scored = {scores.fingerprint for one in _CONDITIONS for scores in results.scores(one, _split(results)).values()}
     digits = next((np.array(list(text), int) for key, text in measured["bands"].items() if key in scored), np.zeros(0))
@@ -163,32 +159,30 @@ def _bands(results: Results, measured: dict[str, Any]) -> dict[str, Array]:
 def rarity_table(results: Results, measured: dict[str, Any]) -> Table:
     "The same figures, for each band of each share."
     bands = _bands(results, measured)
-    comparisons = len(_GAINS) * len(SHARES) * len(bands)
     rows = [
         {"Share": f"{share:.0%}", "Times an answer": name, "Questions": int(among.sum())}
-        | _cells(_estimates(results, share, among), comparisons)
+        | _cells(_estimates(results, share, among))
         for share in SHARES
         for name, among in bands.items()
     ]
-    note = f"Times an answer: in all the training questions. {_note(results, comparisons)}"
+    note = f"Times an answer: in all the training questions. {_note(results)}"
     return Table("rarity", "Rare answers", rows, note, formats=_FORMATS)
 
 
 def rarity_plot(results: Results, measured: dict[str, Any]) -> Plot:
     "The gains against the band, in a panel for each share."
     bands = _bands(results, measured)
-    comparisons = len(_GAINS) * len(SHARES) * len(bands)
     with theme():
         figure = Figure((10, 4), layout="constrained")
         axes = figure.subplots(1, len(SHARES), sharey=True)
         for share, axis in zip(SHARES, axes, strict=True):
-            _curves(axis, [_estimates(results, share, among) for among in bands.values()], _GAINS, comparisons)
+            _curves(axis, [_estimates(results, share, among) for among in bands.values()], _GAINS)
             axis.set_xticks(range(len(bands)), list(bands))
             axis.set_title(f"Trained on {share:.0%}")
         axes[0].set_ylabel("The KnReader's gain (points)")
         axes[len(axes) // 2].set_xlabel("Times an answer in all the training questions")
         axes[-1].legend(loc="lower right")
-    return Plot("rarity", "Rare answers", figure, f"A point is one seed. {_note(results, comparisons)}")
+    return Plot("rarity", "Rare answers", figure, f"A point is one seed. {_note(results)}")
 
 
 def _rarity(results: Results) -> list[Table | Plot]:

@@ -91,7 +91,7 @@ CROSSED = tuple(
     Condition(one.label, "MCTest", {**one.settings, "folds": 5}) for one in (FINAL, NO_KNOWLEDGE, IMPROVED, UNTAUGHT)
 )
 
-# %% ../../nbs/experiments/20_slides.ipynb #ebd946db
+# %% ../../nbs/experiments/20_slides.ipynb #afe32e92
 def subset(name: str = "", flag: str = "all") -> Callable[[Scores], Array]:
     "Picks the questions that are in a set, or in either if it has no name, and have a flag."
 
@@ -118,7 +118,7 @@ def mctest_note(results: Results, conditions: Iterable[Condition]) -> str:
     )
 
 
-def gain_row(results: Results, condition: Condition, split: str, comparisons: int) -> dict[str, Any]:
+def gain_row(results: Results, condition: Condition, split: str, comparisons: int = 1) -> dict[str, Any]:
     "A table's row: the accuracy on validation and on each test set, and the gain on one split."
     row = {"Reader": condition.label, "Seeds": len(results.runs(condition))} | with_margin(
         "Valid", results.accuracy(condition, "valid")

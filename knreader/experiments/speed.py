@@ -15,7 +15,7 @@ from ..reporting.experiment import Experiment
 from ..reporting.figures import COLOURS, Plot, theme
 from ..reporting.tables import Table
 
-# %% ../../nbs/experiments/18_speed.ipynb #422c4106
+# %% ../../nbs/experiments/18_speed.ipynb #6551f023
 HARDWARE = ("cpu", "cpu_fp32", "cuda")  # a processor with bfloat16 instructions, one without, and a GPU
 
 
@@ -28,6 +28,11 @@ def hardware(measured: dict[str, Any]) -> str:
 
 def _name(measured: dict[str, Any], part: str) -> str:
     return f"speed_{hardware(measured)}_{part}".replace("_cpu", "")
+
+
+def _title(measured: dict[str, Any], what: str) -> str:
+    machines = {"cpu": "a processor with bfloat16", "cpu_fp32": "a processor without bfloat16", "cuda": "a GPU"}
+    return f"{what}, on {machines[hardware(measured)]}"
 
 
 def _where(measured: dict[str, Any], data: str) -> str:
@@ -49,11 +54,13 @@ def encoder_table(measured: dict[str, Any]) -> Table:
             rows[-1] |= {
                 "× nn.GRU": timed["baseline_s"] / value,
                 "× tuned nn.GRU": tuned / value,
-                "% of products' rate": share,
+                "% of products' rate": share if share <= 100 else None,  # slower products are no ceiling
             }
     work = f"{timed['width']} → {timed['hidden']}, forward and backward, on {timed['stories']} stories"
     note = f"{work}: {timed['tokens']:,} tokens, the longest {timed['longest']:,}. GFLOPS count no padding."
-    return Table(_name(measured, "bigru"), "The BiGRU", rows, f"{note} {_where(measured, measured['data'])}", 2)
+    return Table(
+        _name(measured, "bigru"), _title(measured, "The BiGRU"), rows, f"{note} {_where(measured, measured['data'])}", 2
+    )
 
 
 def ablation_table(measured: dict[str, Any]) -> Table:
@@ -74,7 +81,12 @@ def ablation_table(measured: dict[str, Any]) -> Table:
     note += " The cpu preset adds its larger batch and a dropout mask for each word."
     if alone := measured.get("one_core_questions_per_s"):
         note += f" On one core, the cpu preset trains on {alone:,.0f} questions a second."
-    return Table(_name(measured, "training"), "A training step", rows, f"{note} {_where(measured, measured['data'])}")
+    return Table(
+        _name(measured, "training"),
+        _title(measured, "A training step"),
+        rows,
+        f"{note} {_where(measured, measured['data'])}",
+    )
 
 
 def scaling_table(measured: dict[str, Any]) -> Table:
@@ -84,9 +96,15 @@ def scaling_table(measured: dict[str, Any]) -> Table:
         rows.append({"Size": name, "Seconds": found["seconds"], "× time": found["seconds"] / usual["seconds"]})
         if found["bytes"] and usual["bytes"]:
             rows[-1] |= {"Megabytes": round(found["bytes"] / 1e6), "× memory": found["bytes"] / usual["bytes"]}
-    return Table(_name(measured, "scaling"), "Scaling", rows, f"One training step. {_where(measured, 'synthetic')}", 2)
+    return Table(
+        _name(measured, "scaling"),
+        _title(measured, "Scaling"),
+        rows,
+        f"One training step. {_where(measured, 'synthetic')}",
+        2,
+    )
 
-# %% ../../nbs/experiments/18_speed.ipynb #d7a72e94
+# %% ../../nbs/experiments/18_speed.ipynb #2fc0037c
 def ablation_plot(measured: dict[str, Any]) -> Plot:
     "The ablation as bars."
     rows = [row for row in ablation_table(measured).rows if not row["Reader"].endswith("fp32")]
@@ -98,7 +116,12 @@ def ablation_plot(measured: dict[str, Any]) -> Plot:
         axis.set(xlabel="Training questions a second", ylim=(len(rows) - 0.4, -0.6))
         axis.margins(x=0.13)
         axis.grid(axis="y", visible=False)
-    return Plot(_name(measured, "training"), "What each saving gives", figure, _where(measured, measured["data"]))
+    return Plot(
+        _name(measured, "training"),
+        _title(measured, "What each saving gives"),
+        figure,
+        _where(measured, measured["data"]),
+    )
 
 
 def speed_outputs(measured: dict[str, Any]) -> list[Table | Plot]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CLAIMS', 'COMPARISONS', 'EXPERIMENT', 'Claim', 'verdict_table']
 
-# %% ../../nbs/experiments/12_verdicts.ipynb #73a1cf24
+# %% ../../nbs/experiments/12_verdicts.ipynb #812e4375
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -18,9 +18,9 @@ from ..reporting.notes import interval_note, source_note
 from ..reporting.tables import GAIN, PUBLISHED_GAIN, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
-from ..stats.verdicts import verdict
+from ..stats.verdicts import on_a_paper, verdict, verdict_note
 
-# %% ../../nbs/experiments/12_verdicts.ipynb #4dfe49e3
+# %% ../../nbs/experiments/12_verdicts.ipynb #23007780
 @dataclass(frozen=True)
 class Claim:
     "That one condition beats some others."
@@ -31,9 +31,9 @@ class Claim:
 
     @property
     def published(self) -> float:
-        "The paper's own difference, in points."
+        "The paper's own difference on the test questions, in points."
         assert self.better.published and self.worse[0].published
-        return (sum(self.better.published) - sum(self.worse[0].published)) / 2
+        return self.better.published[1] - self.worse[0].published[1]
 
 
 def _claim(words: str, experiment: ModuleType, better: str, worse: str) -> Claim:
@@ -51,7 +51,7 @@ CLAIMS = (
 )
 COMPARISONS = sum(len(claim.worse) for claim in CLAIMS)
 
-# %% ../../nbs/experiments/12_verdicts.ipynb #1867cddc
+# %% ../../nbs/experiments/12_verdicts.ipynb #2375243a
 def verdict_table(results: Results) -> Table:
     "Each claim, its differences, and our verdict."
     rows = []
@@ -62,12 +62,12 @@ def verdict_table(results: Results) -> Table:
             row: dict[str, Any] = {"Claim": claim.words if first else ""}
             row["Comparison"] = f"{other.task}: {claim.better.label} against {other.label}"
             row["Paper gain"] = claim.published if first else None
-            row |= with_margin("Our gain", gain, COMPARISONS) | {"Seeds": len(gain.each) if gain else 0}
-            rows.append(row | {"Verdict": verdict(gains, claim.published, COMPARISONS) if first else ""})
+            row |= with_margin("Our gain", gain) | {"Seeds": len(gain.each) if gain else 0}
+            rows.append(row | {"Verdict": on_a_paper(verdict(gains, claim.published, COMPARISONS)) if first else ""})
     used = EXPERIMENT.conditions
-    note = f"Points of test accuracy, paired, and corrected for {COMPARISONS} comparisons."
+    note = f"Points of test accuracy, paired. {verdict_note(COMPARISONS)}"
     note += f" {interval_note(results, used)} {source_note(results, used)}"
-    note += f" Paper: published by {PAPER}, mean of validation and test."
+    note += f" Paper: published by {PAPER}, on the official test questions."
     return Table("verdicts", EXPERIMENT.title, rows, note, formats={"Paper gain": PUBLISHED_GAIN, "Our gain": GAIN})
 
 

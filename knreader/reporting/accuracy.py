@@ -21,7 +21,7 @@ from .tables import AS_PUBLISHED, GAIN, SPLIT_NAMES, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
 
-# %% ../../nbs/reporting/05_accuracy.ipynb #7de1bede
+# %% ../../nbs/reporting/05_accuracy.ipynb #6db00272
 def accuracy_table(experiment: Experiment, results: Results) -> Table:
     "Each condition's accuracy and gain, and the published accuracy."
     conditions, rows = experiment.conditions, []
@@ -33,13 +33,12 @@ def accuracy_table(experiment: Experiment, results: Results) -> Table:
             row |= with_margin(name, results.accuracy(condition, split))
         row["Against"] = condition.against.label if several and condition.against else None
         for split, name in SPLIT_NAMES.items():
-            row |= with_margin(f"{name} gain", results.gain(condition, condition.against, split), len(others))
+            row |= with_margin(f"{name} gain", results.gain(condition, condition.against, split))
         row["Paper valid"], row["Paper test"] = condition.published or (None, None)
         rows.append(row)
     note = f"Accuracy in %. {source_note(results, conditions)} {interval_note(results, conditions)}"
     if others:
-        note += f" Gains are paired,{'' if several else f' over {others[0]},'} on the seeds that both rows have"
-        note += f", and corrected for {len(others)} comparisons." if len(others) > 1 else "."
+        note += f" Gains are paired,{'' if several else f' over {others[0]},'} on the seeds that both rows have."
     if any(condition.published for condition in conditions):
         note += f" Paper: published by {experiment.cited}, one run each on the official data."
     formats = {"Valid gain": GAIN, "Test gain": GAIN, "Paper valid": AS_PUBLISHED, "Paper test": AS_PUBLISHED}
@@ -71,16 +70,18 @@ def accuracy_plot(experiment: Experiment, results: Results) -> Plot:
     note = f"{source_note(results, conditions)} {interval_note(results, conditions)}"
     return Plot(experiment.name, experiment.title, figure, note)
 
-# %% ../../nbs/reporting/05_accuracy.ipynb #4dde6f6e
+# %% ../../nbs/reporting/05_accuracy.ipynb #84da573f
 def in_words(experiment: Experiment, results: Results) -> str:
     "A line of Markdown on each gain."
     lines, pairs = [], [(condition, condition.against) for condition in experiment.conditions if condition.against]
     for condition, other in pairs:
         split = "test" if results.gain(condition, other, "test") else "valid"
         if found := results.gain(condition, other, split):
-            margin = found.margin(len(pairs))
+            margin = found.margin()
             if abs(found.mean) <= margin:
                 reading = "that is within the noise"
+            elif abs(found.mean) <= found.margin(len(pairs)):
+                reading = f"one of {len(pairs)} gains could be that large by luck"
             elif len(found.each) == 1:
                 reading = "that is beyond the questions' noise, but it is one seed"
             else:

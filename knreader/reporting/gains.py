@@ -15,7 +15,7 @@ from .notes import interval_note, source_note
 from .tables import SPLIT_NAMES
 from ..stats.results import Results
 
-# %% ../../nbs/reporting/06_gains.ipynb #d41e9836
+# %% ../../nbs/reporting/06_gains.ipynb #8454aa3f
 def gain_plot(experiment: Experiment, results: Results) -> Plot:
     "Each condition's gain, with a panel for each split."
     pairs = [(condition, condition.against) for condition in experiment.conditions if condition.against]
@@ -28,12 +28,11 @@ def gain_plot(experiment: Experiment, results: Results) -> Plot:
         [axes] = figure.subplots(1, len(splits), sharex=True, sharey=True, squeeze=False)
         for number, (split, axis) in enumerate(zip(splits, axes, strict=True)):
             axis.axvline(0, color="black", linewidth=0.8)
-            draw_estimates(axis, labels, [results.gain(*pair, split) for pair in pairs], len(pairs))
+            draw_estimates(axis, labels, [results.gain(*pair, split) for pair in pairs])
             draw_published(axis, [gains[number] for gains in published], "Paper")
             axis.set_xlabel(f"Gain in {SPLIT_NAMES[split].lower()} accuracy (points)")
         legend_above(axes[0])
-    note = "Gains are paired" + (f", and corrected for {len(pairs)} comparisons." if len(pairs) > 1 else ".")
-    note += f" {interval_note(results, conditions)} {source_note(results, conditions)}"
+    note = f"Gains are paired. {interval_note(results, conditions)} {source_note(results, conditions)}"
     if any(condition.published for condition in conditions):
         note += f" Paper: published by {experiment.cited}, on the official data."
     return Plot(f"{experiment.name}_gains", f"{experiment.title}: gains", figure, note)
