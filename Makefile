@@ -11,9 +11,11 @@ PUBLISH ?= false
 
 setup: $(READY)
 
+# A Python with no ensurepip, such as Colab's, lends its own pip.
 # torch goes first and alone, so that a CPU build is not passed over for a CUDA one.
 $(READY): constraints.txt settings.ini setup.py
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv >/dev/null 2>&1 \
+	|| { $(PYTHON) -m venv --without-pip .venv && $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; }
 	$(BIN)/pip install --quiet --disable-pip-version-check "$$(grep ^torch== constraints.txt)"
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev,pretrained]"
 	touch $@

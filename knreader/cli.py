@@ -6,7 +6,7 @@
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
            'notebooks', 'train', 'runs', 'evaluate', 'sweep', 'report', 'bench', 'pack']
 
-# %% ../nbs/cli.ipynb #00cd19ec
+# %% ../nbs/cli.ipynb #c3d904dd
 import errno
 import json
 import os
@@ -29,7 +29,7 @@ from .core.registry import reader_named, reader_names, study_for
 from .core.settings import KINDS, PRESET_NAMES, checked, refuse_unknown
 from .data import sources
 from .data.datasets import data_sets, status
-from .data.download import ARCHIVES, download
+from .data.fetching import download_all
 from .data.sample import SAMPLE_NOTICE
 from .knowledge.facts import SOURCES
 
@@ -104,7 +104,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"knreader: {_lost_output(error.strerror)}")  # for --help: our own files are written by `atomic`
     return 2
 
-# %% ../nbs/cli.ipynb #a2ff9245
+# %% ../nbs/cli.ipynb #149c27e0
 @knreader.group()
 def data() -> None:
     "Find, fetch and prepare the data."
@@ -117,7 +117,7 @@ def data_status() -> Output:
     parts, folder = status(), sources.data_folder()
     lines = [f"Data folder: {folder}"]
     for name, part in parts.items():
-        paths = [Path(path).relative_to(folder) for path in part["files"]]
+        paths = [path.relative_to(folder) if path.is_relative_to(folder) else path for path in map(Path, part["files"])]
         files = f"{len(paths)} books in {paths[0].parent}" if len(paths) > 2 else ", ".join(map(str, paths))
         lines.append(f"{name:<12} {part['kind']:<9} {files}".rstrip())
     if any(part["kind"] == "missing" for part in parts.values()):
@@ -132,7 +132,7 @@ def data_download(names: tuple[str, ...]) -> Output:
     "Fetch the official files: cbt, conceptnet, glove, mctest, wikiqa, snli, or by default all."
     wanted = [name.lower() for name in names] or list(data_sets())
     refuse_unknown(wanted, data_sets(), "data set")
-    files = {name: list(map(str, download(name, ARCHIVES[name]))) for name in wanted}
+    files = {name: list(map(str, paths)) for name, paths in download_all(wanted).items()}
     return {"files": files}, "\n".join(path for paths in files.values() for path in paths)
 
 # %% ../nbs/cli.ipynb #04d4bdae
@@ -336,7 +336,7 @@ def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
         f"Accuracy {found['accuracy']:.2%} on {answered:,} questions. Its 95% interval is {low:.1%} to {high:.1%}.",
     )
 
-# %% ../nbs/cli.ipynb #a28ab7c3
+# %% ../nbs/cli.ipynb #3bf85084
 @knreader.command()
 @click.argument("plan")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
@@ -357,9 +357,13 @@ def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, 
 
 
 @knreader.command()
-@click.option("--preset", type=_one_of("cpu", "paper", "smoke"), default="cpu", help="Whose records to use.")
+@click.option(
+    "--preset",
+    type=_one_of("cpu", "paper", "smoke"),
+    help="Whose records fill the study's tables; by default, the one with most.",
+)
 @_prints
-def report(preset: str) -> Output:
+def report(preset: str | None) -> Output:
     "Rebuild figures/ from results/, with no data and no training."
     from knreader.experiments.report import report as rebuild
 

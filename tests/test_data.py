@@ -14,8 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from knreader.cloze.config import configure
+from knreader.cloze.prepare import provenance
+from knreader.core.cache import digest
+from knreader.data import download
 from knreader.data.cbt import write_cbt
-from knreader.data.download import ARCHIVES
+from knreader.data.datasets import data_sets
+from knreader.data.download import ARCHIVES, MIRRORS, Archive
 from knreader.data.sources import SAMPLE, book_files
 from knreader.data.splits import questions_from_books
 
@@ -48,11 +53,27 @@ class Quiet(SimpleHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def do_GET(self):
+        "Fail as the next word of the file NAME.fails says, if there is one."
+        plan = Path(self.translate_path(self.path) + ".fails")
+        failure, *later = plan.read_text().split() or [""] if plan.exists() else [""]
+        plan.write_text(" ".join(later))
+        if failure == "drop":
+            self.send_response(200)
+            self.send_header("Content-Length", "1000")
+            self.end_headers()
+        elif failure:
+            self.send_error(int(failure))
+        else:
+            super().do_GET()
+
 
 @pytest.fixture(autouse=True)
 def served(isolated, tmp_path, monkeypatch):
     (folder := tmp_path / "served").mkdir()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(download, "PAUSES", (0, 0))
+    data_sets()  # which adds any other archives, so that those are taken out too
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         for name in ARCHIVES.keys() - IMITATIONS:  # so that nothing is fetched from its real address
@@ -60,8 +81,11 @@ def served(isolated, tmp_path, monkeypatch):
         for name, archive in ARCHIVES.items():
             path = folder / archive.url.rpartition("/")[2]
             IMITATIONS[name](path)
-            url, digest = f"http://127.0.0.1:{server.server_port}/{path.name}", hashlib.sha256(path.read_bytes())
-            monkeypatch.setitem(ARCHIVES, name, replace(archive, url=url, sha256=digest.hexdigest()))
+            url, content = f"http://127.0.0.1:{server.server_port}/{path.name}", hashlib.sha256(path.read_bytes())
+            monkeypatch.setitem(ARCHIVES, name, replace(archive, url=url, sha256=content.hexdigest()))
+        assert all(
+            copy.url.startswith("http://127.0.0.1:") for one in ARCHIVES.values() for copy in download.copies_of(one)
+        )
         yield folder
         server.shutdown()
 
@@ -115,3 +139,71 @@ def test_a_cut_off_file_is_named(cli, pattern):
     path.write_bytes(path.read_bytes()[:-40])
     status, _, err = cli("train", "--preset", "smoke")
     assert status == 2 and path.name in err.splitlines()[-1] and "cut off" in err
+
+
+def test_a_failure_that_may_pass_is_tried_again(cli, served):
+    (served / "glove.6B.zip.fails").write_text("503 drop")
+    done = cli("data", "download", "glove")
+    assert done.status == 0 and done.err.count("Trying again") == 2 and Path("data/glove/glove.6B.100d.txt").exists()
+
+
+def test_a_missing_set_does_not_stop_the_others_and_is_named_at_the_end(cli, served):
+    (served / "cbt.tar.gz.fails").write_text("503 503 503")
+    status, _, err = cli("data", "download", "glove", "conceptnet", "cbt")
+    first, *_, last = err.splitlines()
+    assert status == 2 and first == "To fetch: cbt, conceptnet, glove; about 1.5 GB in all."
+    assert all(words in last for words in ["missing: cbt", ARCHIVES["cbt"].url, "by hand", str(Path("data").resolve())])
+    assert "glove" not in last and Path("data/glove/glove.6B.100d.txt").exists()
+    again = cli("data", "download")
+    assert again.status == 0 and again.err.count("Downloading") == 1 and kinds(cli) == {"official"}
+
+
+@pytest.mark.parametrize("fails", ["404", "503 503 503"])
+def test_a_mirror_has_a_digest_of_its_own(cli, served, monkeypatch, fails):
+    with zipfile.ZipFile(mirrored := served / "mirrored.zip", "w") as archive:
+        archive.writestr("glove.6B.100d.txt", "mirrored 0.5\n")
+    url = ARCHIVES["glove"].url
+    mirror = Archive(url.replace("glove.6B", "mirrored"), hashlib.sha256(mirrored.read_bytes()).hexdigest())
+    monkeypatch.setitem(MIRRORS, url, mirror)
+    (served / "glove.6B.zip.fails").write_text(fails)
+    assert cli("data", "download", "glove").status == 0
+    assert Path("data/glove/glove.6B.100d.txt").read_text() == "mirrored 0.5\n"
+
+
+def test_archives_fetched_by_hand_are_used_where_they_lie(cli, served):
+    (folder := Path("data/my downloads")).mkdir()
+    for path in list(served.iterdir()):
+        path.rename(folder / path.name.replace("cbt.tar.gz", "CBTest.tgz"))
+    before = sorted(Path("data").rglob("*"))
+    assert kinds(cli) == {"official"} and "glove.6B.100d.txt" in cli("data", "status").out
+    assert cli("data", "download")[::2] == (0, "")
+    record = json.loads(cli("train", "--preset", "smoke", "--budget", 32, "--json").out)
+    assert record["data"]["kind"] == "official" and sorted(Path("data").rglob("*")) == before
+
+
+def test_a_damaged_archive_is_named_and_fetched_again(cli, served):
+    Path("data/glove.6B.zip").write_bytes((served / "glove.6B.zip").read_bytes()[:-40])
+    done = cli("data", "download", "glove")
+    assert done.status == 0 and "glove.6B.zip: can't be unpacked" in done.err and "Downloading" in done.err
+
+
+def test_a_record_says_how_an_official_training_file_was_read(cli):
+    cli("data", "download")
+    path = Path("data/cbt/cbtest_CN_train.txt")
+    questions = path.read_text().split("\n\n")[:-1]
+
+    def trained(questions, *flags):
+        path.write_text("\n\n".join([*questions, ""]))
+        done = cli("train", "--preset", "smoke", "--model", "as-reader", "--budget", 32, "--json", *flags)
+        return json.loads(done.out)["data"] if done.status == 0 else done.err
+
+    own, shared = trained(questions, "--reach", 1), trained(questions)
+    assert (own["reach"], shared["reach"], shared["skipped"]) == (1, 4, 0) and shared["stories"] < own["stories"] / 2
+    assert own["questions"] == shared["questions"] and own["questions"]["train"] == len(questions)
+    # The release trained this with no sharing, and its finished run must not be taken for ours.
+    assert provenance(configure("smoke"))[1]["train"] != digest([[path]]) == own["origins"]["train"]
+
+    flawed = [questions[0].replace("XXXXX", "it"), questions[1].replace("|", "|unheard|", 1)]
+    backwards = trained([*flawed, *questions[::-1]])
+    assert (backwards["reach"], backwards["skipped"], backwards["questions"]) == (1, 2, own["questions"])
+    assert "line 21" in (refusal := trained(flawed * 50 + questions)) and "100 questions are flawed" in refusal

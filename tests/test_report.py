@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,13 @@ from knreader.cli import knreader as commands
 from knreader.cloze.readers import SHIPPED
 from knreader.core.cache import digest
 from knreader.core.registry import configure_any
+from knreader.experiments import report as reports
+from knreader.experiments.paper import BASELINE
+from knreader.experiments.runner import ExperimentRunner
 from knreader.experiments.slides import DISTANCE, WINDOW
 from knreader.experiments.verdicts import CLAIMS, COMPARISONS
-from knreader.runs.records import read_record, run_name
+from knreader.reporting.figures import Plot
+from knreader.runs.records import read_record, run_name, write_record
 from knreader.stats.intervals import BLOCKS, Estimate
 from knreader.stats.results import load_results
 from knreader.stats.verdicts import verdict
@@ -98,14 +103,31 @@ def test_a_records_command_asks_for_the_same_run():
         assert run_name(configure_any(**settings), record.data["origins"]) == run["name"]
 
 
-def test_official_runs_displace_stand_ins_and_say_so(capsys):
+def test_runs_in_another_setting_stand_beside_the_study_and_displace_nothing(monkeypatch):
     Path("results").mkdir()
-    first, _ = (shutil.copy(path, "results") for path in sorted(ROOT.glob("results/cpu-cn-as-reader-*"))[:2])
-    record = json.loads(Path(first).read_text())
-    record["data"]["kinds"]["train"] = "official"
-    Path(first).write_text(json.dumps(record))
-    assert [one.name for one in load_results(Path("results"), "cpu").records] == [Path(first).stem]
-    assert "Leaving out 1 of 2 cloze runs" in capsys.readouterr().err
+    study = load_results(ROOT / "results", "cpu").runs(BASELINE["CN"])
+    for record in study.values():
+        write_record(Path("results", f"{record.name}.json"), record)
+    official = dict.fromkeys(study[1].data["kinds"], "official")
+    others = [
+        replace(study[1], name="official", data=study[1].data | {"kind": "official", "kinds": official}),
+        replace(study[2], name="paper-run", config=BASELINE["CN"].config("paper", seed=2)),
+    ]
+    for record in others:
+        write_record(Path("results", f"{record.name}.json"), record)
+    monkeypatch.setattr(Plot, "save", lambda *_: None)  # drawing takes most of a report's time
+    only = {"comparison": reports.all_experiments()["comparison"]}
+    monkeypatch.setattr(reports, "all_experiments", lambda: only)
+    ExperimentRunner(preset="paper", data="stand-in", publish=True).finish()
+
+    assert pd.read_csv("figures/comparison.csv")["Seeds"][0] == 5
+    beside = pd.read_csv("figures/settings_accuracy.csv")
+    settings = zip(beside["Preset"], beside["Data"].str[:8], beside["Seeds"], strict=True)
+    assert list(settings) == [("cpu", "stand-in", 5), ("cpu", "official", 1), ("paper", "stand-in", 1)]
+    expected = [100 * record.scores["test"].accuracy for record in others]
+    for accuracies in (beside["Test"], pd.read_csv("figures/settings.csv")["AS Reader"]):
+        assert list(accuracies[1:]) == pytest.approx(expected, abs=0.001)
+    assert "results/official.json" in Path("figures/settings.records.md").read_text()
 
 
 def test_the_records_stay_small():

@@ -1,6 +1,7 @@
 """The package as somebody gets it who has no checkout."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -10,25 +11,32 @@ from conftest import ROOT, shell
 from knreader.deploy.copies import PARTS
 
 
-def test_the_wheel_asks_and_experiments_outside_the_checkout(tmp_path, monkeypatch):
+def colab_commands(source):
+    "The commands of the notebook for pip alone, but for the download."
+    cells = json.loads((ROOT / "nbs" / "colab.ipynb").read_text())["cells"]
+    lines = [line.strip() for cell in cells if cell["cell_type"] == "code" for line in cell["source"]]
+    commands = [line[1:].format(source=source) for line in lines if line.startswith(("!", "%pip"))]
+    return [command for command in commands if "download" not in command]
+
+
+def test_pip_alone_installs_what_asks_and_experiments_outside_the_checkout(tmp_path, monkeypatch):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
     for name in [*PARTS, "knreader", "setup.py", "settings.ini", "pyproject.toml", "MANIFEST.in"]:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    pip, alone = [sys.executable, "-m", "pip", "--disable-pip-version-check"], ["--no-deps", "--no-index"]
-    built = shell(*pip, "wheel", *alone, "--no-build-isolation", "-w", "wheels", source)
-    assert built.status == 0, built.err
-    assert shell(*pip, "install", *alone, "--target", site, *Path("wheels").iterdir()).status == 0
+    install, *commands = colab_commands(source)
+    alone = f"--disable-pip-version-check --no-deps --no-index --no-build-isolation --target '{site}'"
+    done = shell("sh", "-c", f"'{sys.executable}' -m {install} {alone}")  # which builds the wheel
+    assert done.status == 0, done.err
     shutil.rmtree(source)
     monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.setenv("PATH", str(site / "bin"), prepend=os.pathsep)
     assert shell(sys.executable, "-c", "import knreader; print(knreader.__file__)").out.startswith(str(site))
 
-    command = [sys.executable, site / "bin" / "knreader"]
-    done = shell(*command, "ask", "-", "--question", "The ___ hid.", "--json", input="A fox saw a hen.")
+    done = shell("knreader", "ask", "-", "--question", "The ___ hid.", "--json", input="A fox saw a hen.")
     assert json.loads(done.out)["answer"] in ("fox", "hen")
-    done = shell(*command, "notebooks", "mine", "--json")
-    assert json.loads(done.out)["notebooks"] == len(list(ROOT.glob("nbs/**/*.ipynb"))) - len(
-        list(ROOT.glob("nbs/**/.*/*"))
-    )
-    done = shell("papermill", "nbs/exp_facts.ipynb", "-p", "facts", "100", cwd="mine")
-    assert done.status == 0 and Path("mine/runs/figures/facts.png").exists(), done.err
+    for command in commands:
+        done = shell("sh", "-c", command)
+        assert done.status == 0, done.err
+    ours = [path for path in ROOT.glob("nbs/**/*.ipynb") if not path.parent.name.startswith(".")]
+    assert len(list(Path("study/nbs").rglob("*.ipynb"))) == len(ours) and Path("study/runs/figures/facts.png").exists()

@@ -56,7 +56,7 @@ def borrowed(split: Split) -> Split:
         lender[book == one] = rng.choice(np.flatnonzero(book != one), (book == one).sum())
     return replace(split, memory=split.memory[lender])
 
-# %% ../../nbs/cloze/02_dataset.ipynb #0cc118a3
+# %% ../../nbs/cloze/02_dataset.ipynb #b2db03fa
 @dataclass(frozen=True)
 class Dataset:
     "Training, validation and test questions, ready for a reader."
@@ -65,6 +65,7 @@ class Dataset:
     vectors: Vectors
     kinds: dict[str, str]  # of each split, the facts and the vectors
     origins: dict[str, str] = field(default_factory=dict)  # a digest of the files that each of those came from
+    departures: dict[str, int] = field(default_factory=dict)  # a lesser `reach` than was asked, or questions `skipped`
 
     @property
     def kind(self) -> str:
@@ -78,7 +79,8 @@ class Dataset:
 
     def to_arrays(self) -> Arrays:
         "For `save_arrays`."
-        parts = {"vectors": self.vectors.to_arrays(), "about": {"json": to_array([self.kinds, self.origins])}}
+        about = [self.kinds, self.origins, self.departures] if self.departures else [self.kinds, self.origins]
+        parts = {"vectors": self.vectors.to_arrays(), "about": {"json": to_array(about)}}
         for name, split in self.splits.items():
             parts[name] = {"memory": split.memory}
             parts |= {f"{name}/questions": split.questions.to_arrays(), f"{name}/facts": split.facts.to_arrays()}
@@ -149,9 +151,9 @@ def training_vocabulary(dataset: Dataset) -> Vocabulary:
     words = (word for word, count in word_counts(train).items() if count >= 3 or word in sure)
     return Vocabulary(sorted(word for word in words if HIDDEN not in word))
 
-# %% ../../nbs/cloze/02_dataset.ipynb #bfc4ac1c
+# %% ../../nbs/cloze/02_dataset.ipynb #70d1fdc1
 def without_facts(dataset: Dataset) -> Dataset:
     "The same questions and no facts."
     splits = {name: Split.bare(split.questions) for name, split in dataset.splits.items()}
     kinds, origins = ({k: v for k, v in about.items() if k != "facts"} for about in (dataset.kinds, dataset.origins))
-    return Dataset(splits, dataset.vectors.only(word_counts(splits["train"])), kinds, origins)
+    return Dataset(splits, dataset.vectors.only(word_counts(splits["train"])), kinds, origins, dataset.departures)

@@ -136,7 +136,7 @@ def thinned(split: Split, share: float, seed: int) -> Split:
     rows = np.sort(training_order(split.questions.story, seed, 0)[: max(1, round(share * len(split)))])
     return Split(split.questions.take(rows), split.facts, split.memory[rows])
 
-# %% ../../nbs/cloze/03_prepare.ipynb #9711cbce
+# %% ../../nbs/cloze/03_prepare.ipynb #dbbfa2a0
 def _tasks(config: Config) -> list[str]:
     return ["CN", "NE"] if config.task == "both" else [config.task]
 
@@ -164,6 +164,8 @@ def provenance(config: Config) -> tuple[dict[str, str], dict[str, str]]:
     for name, sources in _sources(config).items():
         kinds[name] = overall({source.kind for source in sources})
         origins[name] = digest([source.paths for source in sources])
+    if not config.questions and config.reach > 1 and any(one.kind == "official" for one in _sources(config)["train"]):
+        origins["train"] = digest(origins["train"], "shared contexts")  # release 0.1 gave this name to a run with none
     return kinds, origins
 
 
@@ -173,6 +175,19 @@ def _split(config: Config, name: str, table: Path | None) -> Split:
     data = resolve(config.data)
     questions = reduce(join_questions, [load_questions(task, name, data, config.reach)[0] for task in _tasks(config)])
     return with_facts(questions, table, config, keep=data != "sample", whole=bool(config.kb))
+
+
+def _departures(config: Config) -> dict[str, int]:
+    "How the training questions differ from what was asked for. Only those that are read from a file can."
+    if config.questions:
+        return {"reach": 1} if config.reach > 1 else {}
+    data = resolve(config.data)
+    if all(question_source(task, "train", data).kind != "official" for task in _tasks(config)):
+        return {}
+    loaded = [load_questions(task, "train", data, config.reach)[1] for task in _tasks(config)]
+    found = {"reach": max(one.reach for one in loaded), "skipped": sum(one.skipped for one in loaded)}
+    asked = {"reach": config.reach, "skipped": 0}
+    return {name: value for name, value in found.items() if value != asked[name]}
 
 
 def prepare(config: Config) -> Dataset:
@@ -190,4 +205,4 @@ def prepare(config: Config) -> Dataset:
         splits["train"] = thinned(splits["train"], config.share, config.seed)
     glove = sources["vectors"][0].paths
     vectors = load_vectors(glove[0]) if glove else NO_VECTORS
-    return Dataset(splits, vectors.only(word_counts(splits["train"])), *provenance(config))
+    return Dataset(splits, vectors.only(word_counts(splits["train"])), *provenance(config), _departures(config))

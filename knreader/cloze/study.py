@@ -29,7 +29,7 @@ from ..core.studies import Cases, Run, Study
 from ..data.own_splits import own_splits
 from ..kernels.native import release_memory
 
-# %% ../../nbs/cloze/16_study.ipynb #1ec36571
+# %% ../../nbs/cloze/16_study.ipynb #1d21d267
 def _dataset(run: Run) -> Dataset:
     dataset: Dataset = run.dataset or prepare(run.config)
     run.dataset = dataset
@@ -43,6 +43,8 @@ def _train(run: Run) -> None:
     save_checkpoint(run.checkpoint, trained)
     run.data["questions"] = {name: len(split) for name, split in dataset.splits.items()}
     run.data["fingerprint"] = dataset.fingerprint
+    run.data["stories"] = len(np.unique(dataset.splits["train"].questions.story, axis=0))
+    run.data |= {"reach": run.config.reach, "skipped": 0} | dataset.departures
     weights = trained.reader.state_dict().get("weights", torch.ones(1)).tolist()  # of Eq. 13
     run.training |= {"seconds": round(progress.seconds, 1), "seen": progress.seen, "curve": progress.curve}
     run.training |= {"best": progress.best(), "weights": [round(weight, 3) for weight in weights]}

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['held_out_runs', 'leaked', 'questions_from_books', 'located', 'load_questions']
 
-# %% ../../nbs/data/10_splits.ipynb #ee14be06
+# %% ../../nbs/data/10_splits.ipynb #7cce67d0
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from .builder import STORY_SENTENCES, build_questions
 from .cbt import Cloze, book_texts, read_books, read_cbt
 from .questions import Questions, pack_questions
 from .sample import sample_tags
+from .shared_contexts import share_contexts
 from .sources import SAMPLE, Source, book_files, question_source
 from .tagging import spacy_tags, word_types
 from .text import Sentence
@@ -85,7 +87,7 @@ def located(clozes: Iterable[Cloze], paths: Sequence[Path]) -> Iterator[Cloze]:
         title, position = places.get(cloze.story[-3:], (cloze.book, cloze.position))
         yield replace(cloze, book=title, position=position)
 
-# %% ../../nbs/data/10_splits.ipynb #bec45e34
+# %% ../../nbs/data/10_splits.ipynb #d2340466
 def _as_read(paths: Sequence[Path]) -> list[str]:
     "A digest of what is kept of each file of books, unless that is all of it."
 
@@ -96,13 +98,26 @@ def _as_read(paths: Sequence[Path]) -> list[str]:
     return list(from_array(cached("books", digest(1, paths), make)["digests"]))
 
 
+def _training_file(path: Path, reach: int) -> Arrays:
+    flaws, gaps = list[str](), set[int]()
+
+    def noted(cloze: Cloze, gap: int) -> Cloze:
+        gaps.add(gap)
+        return cloze
+
+    questions = pack_questions(starmap(noted, share_contexts(read_cbt(path, flaws), reach)))
+    if flaws:
+        say(f"Skipping {len(flaws):,} flawed training questions. The first is at {flaws[0]}.")
+    return questions.to_arrays() | {"as read": to_array({"reach": max(gaps) + 1, "skipped": len(flaws)})}
+
+
 def load_questions(task: str, split: str, data: str = "auto", reach: int = 1) -> tuple[Questions, Source]:
     "The questions of one split, and where they came from."
     source, training = question_source(task, split, data), split == "train"
-    reach = reach if training and source.kind != "official" else 1
+    official, reach = source.kind == "official", reach if training else 1
     if source.kind == "sample":
         others: tuple[Path, ...] = ()
-    elif source.kind == "official":
+    elif official:
         others = () if training else book_files(split)
     else:
         others = book_files("valid") + book_files("test") if training else ()
@@ -110,15 +125,18 @@ def load_questions(task: str, split: str, data: str = "auto", reach: int = 1) ->
     def make() -> Arrays:
         if source.kind != "sample":
             say(f"Preparing the {task} {split} questions ({source.kind}). This is done once.")
-        if source.kind == "official":
+        if official and training:
+            return _training_file(source.paths[0], reach)
+        if official:
             return pack_questions(located(read_cbt(source.paths[0]), others)).to_arrays()
-        return pack_questions(
-            questions_from_books(source.paths, task, reach=reach, held_out=others, notes=True)
-        ).to_arrays()
+        built = questions_from_books(source.paths, task, reach=reach, held_out=others, notes=True)
+        return pack_questions(built).to_arrays()
 
     if source.kind == "sample":
-        return Questions.from_arrays(make()), source
-    files = source.kind, source.paths, [path.name for path in source.paths], others
-    books = others if source.kind == "official" else source.paths + others
-    key = digest(1, version("nltk"), task, reach, *files, *_as_read(books))
-    return Questions.from_arrays(cached("questions", key, make)), source
+        arrays = make()
+    else:
+        files = source.kind, source.paths, [path.name for path in source.paths], others
+        books = others if official else source.paths + others
+        arrays = cached("questions", digest(1, version("nltk"), task, reach, *files, *_as_read(books)), make)
+    how = from_array(arrays["as read"]) if "as read" in arrays else {"reach": reach}
+    return Questions.from_arrays(arrays), replace(source, **how)

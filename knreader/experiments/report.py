@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['read_measured', 'records_page', 'filled', 'missing_runs', 'published_outputs', 'report']
 
-# %% ../../nbs/experiments/03_report.ipynb #3ceba629
+# %% ../../nbs/experiments/03_report.ipynb #c5ae0e85
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ..core.files import InputError, read_text, stored_json, write_text
 from ..core.registry import study_for
 from .catalogue import all_experiments
+from .settings import settings_accuracy_table, settings_table
 from ..reporting.accuracy import accuracy_plot, accuracy_table, book_table, seed_table
 from ..reporting.experiment import Experiment, Made, Output
 from ..reporting.figures import Plot
@@ -24,7 +27,8 @@ from ..reporting.published import refresh_notebook, with_plots
 from ..reporting.tables import SPLIT_NAMES, Table, as_markdown
 from ..runs.conditions import runs_of
 from ..runs.listing import changed_settings, command_of
-from ..stats.results import Results, load_results
+from ..runs.records import Record
+from ..stats.results import Results, load_results, main_results, read_records, settings_of
 
 # %% ../../nbs/experiments/03_report.ipynb #1074433c
 def read_measured(root: Path, name: str) -> dict[str, Any] | None:
@@ -62,11 +66,12 @@ def _outputs(experiments: Iterable[Experiment], results: Results) -> Iterator[tu
     if by_book := [one for one in published if one.books]:
         yield from ((partial(book_table, by_book, split=split), by_book) for split in SPLIT_NAMES)
 
-# %% ../../nbs/experiments/03_report.ipynb #3dc4d710
+# %% ../../nbs/experiments/03_report.ipynb #24dddba1
 def records_page(table: Table, experiments: Iterable[Experiment], results: Results) -> str:
     "Markdown for `figures/`, on what `results` was just asked for."
+    commands = [experiment.command for experiment in experiments] or ["knreader report"]
     lines = [f"# The records behind [{as_markdown(table.title)}]({table.name}.md)", "", "To make it again:", ""]
-    lines += [*(f"    {experiment.command}" for experiment in experiments), ""]
+    lines += [*(f"    {command}" for command in commands), ""]
     lines += [
         f"- [{name}](../results/measured/{name}.json)"
         for name in results.measured
@@ -89,7 +94,7 @@ def filled(page: str, tables: dict[str, Table], figures: str = "figures/") -> st
     "A Markdown page with its tables up to date. A place for a table that we don't have is left alone."
     return _PLACE.sub(lambda m: m[1] + _linked(tables[m[2]], figures) + m[3] if m[2] in tables else m[0], page)
 
-# %% ../../nbs/experiments/03_report.ipynb #018df03e
+# %% ../../nbs/experiments/03_report.ipynb #aa92a4e2
 def missing_runs(results: Results, study: str | None = "cloze") -> list[str]:
     "The runs of a study that have not been published, or with `None` those of all."
     conditions = [one for experiment in all_experiments().values() for one in experiment.conditions]
@@ -117,13 +122,30 @@ def published_outputs(
             yield one, records_page(one, owners, results) if isinstance(one, Table) else ""
 
 
-def report(root: Path, preset: str = "cpu") -> dict[str, Any]:
-    "Write `figures/` and what the docs and the notebooks show of it, and return what they rest on."
-    results, figures = load_results(root / "results", preset, study=None), root / "figures"
+def _side_by_side(records: list[Record], main: Results) -> Iterator[tuple[Table, str]]:
+    "The tables that compare settings, each with the page of its records."
+    settings, shown = settings_of(records), [record.name for record in main.records]
+    for make in (settings_table, partial(settings_accuracy_table, shown=shown, experiments=all_experiments().values())):
+        for setting in settings:
+            setting.results.consulted.clear()
+        if table := make(settings):
+            everything = Results([], main.preset)
+            everything.records = records
+            everything.consulted.update(*(setting.results.consulted for setting in settings))
+            yield table, records_page(table, [], everything)
+
+
+def report(root: Path, preset: str | None = None) -> dict[str, Any]:
+    "Write `figures/` and what the docs and notebooks show of it. By default, the preset with most runs leads."
+    records, figures = read_records(root / "results"), root / "figures"
+    counts = Counter(record.config.preset for record in records)
+    preset = preset or max(counts, key=counts.__getitem__, default="cpu")
+    results = main_results(records, preset)
     if not results.records:
         raise InputError(f"{root / 'results'}: no records of the preset {preset}")
     tables: dict[str, Table] = {}
-    for made, page in published_outputs(root, results, all_experiments().values()):
+    outputs = published_outputs(root, results, all_experiments().values())
+    for made, page in chain(outputs, _side_by_side(records, results)):
         made.save(figures)
         if isinstance(made, Table):
             tables[made.name] = made

@@ -43,7 +43,7 @@ def _history() -> list[str]:
 
     return shell.user_ns.get("In", []) if (shell := get_ipython()) else []
 
-# %% ../../nbs/experiments/04_runner.ipynb #3ba028a8
+# %% ../../nbs/experiments/04_runner.ipynb #be1f590f
 class ExperimentRunner:
     "The settings and the folders of one experiment notebook."
 
@@ -102,7 +102,7 @@ class ExperimentRunner:
     def finish(self) -> None:
         "Say where the results are. With `publish`, first rebuild `figures/` from all of `results/`."
         if self.workspace.publish and any((self.workspace.root / "results").glob(f"{self.preset}-*.json")):
-            report(self.workspace.root, self.preset)
+            report(self.workspace.root)
         say(f"The tables and plots are in {'figures/' if self.workspace.publish else 'runs/figures/'}.")
         if notebook := os.environ.get("KNREADER_NOTEBOOK"):
             say(f"The executed notebook is {notebook}.")
