@@ -9,7 +9,7 @@ from conftest import ROOT
 from knreader.core.registry import BUILT_IN, reader_named
 
 LAYERS = [
-    *["core", "data", "knowledge", "kernels", "cloze", "mctest", "pretrained"],
+    *["core", "data", "knowledge", "kernels", "cloze", "mctest", "pretrained", "openbook"],
     *["runs", "stats", "reporting", "answers", "bench", "experiments", "deploy", "tour"],
     *["ask", "api", "cli", "launch", "compat"],
 ]

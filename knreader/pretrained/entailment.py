@@ -6,7 +6,7 @@
 __all__ = ['TUNED_VERSION', 'SHIPPED', 'premise_rows', 'pairs_of', 'CrossEncoder', 'fine_tune', 'save_tuned', 'load_tuned',
            'PretrainedAnswerer']
 
-# %% ../../nbs/pretrained/03_entailment.ipynb #c126c1c5
+# %% ../../nbs/pretrained/03_entailment.ipynb #394ce1bf
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -38,7 +38,7 @@ from ..mctest.readers import NOT_JOINT, JointAnswerer, load_joint
 from ..mctest.run_data import answered, run_provenance, split_items, split_stories
 from ..mctest.scores import view_scores
 from ..mctest.study import MCTEST
-from .models import load_model
+from .models import entailment_log_odds, load_model
 
 # %% ../../nbs/pretrained/03_entailment.ipynb #8d6c1576
 def premise_rows(reading: Arrays, option: int) -> list[int]:
@@ -54,17 +54,12 @@ def pairs_of(item: Item, reading: Arrays) -> list[tuple[str, str]]:
         for n, statement in enumerate(item.statements)
     ]
 
-# %% ../../nbs/pretrained/03_entailment.ipynb #5a2e42a6
+# %% ../../nbs/pretrained/03_entailment.ipynb #0db5a372
 class CrossEncoder:
     "A cross-encoder, and those of its weights that we tune."
 
     def __init__(self, config: ChoiceConfig, device: torch.device) -> None:
         self.config, (self.tokenizer, self.model) = config, load_model(config.encoder, "entailment", device)
-        labels = {label.lower(): number for number, label in self.model.config.id2label.items()}
-        if "entailment" not in labels:
-            raise InputError(f"{config.encoder}: none of its labels is entailment, so it is not an NLI model")
-        self.label = labels["entailment"]
-        self.others = [number for number in labels.values() if number != self.label]
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(weight.dim() == 1 or name.startswith("classifier"))
         self.tuned = nn.ParameterList(weight for weight in self.model.parameters() if weight.requires_grad)
@@ -72,10 +67,7 @@ class CrossEncoder:
 
     def logits(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
         "The log-odds that each premise entails its statement."
-        options = {"padding": True, "truncation": True, "max_length": 256, "split_special_tokens": True}
-        batch = self.tokenizer(*map(list, zip(*pairs, strict=True)), return_tensors="pt", **options)
-        logits: Tensor = self.model(**batch.to(self.model.device)).logits
-        return logits[:, self.label] - logits[:, self.others].logsumexp(1)
+        return entailment_log_odds(self.tokenizer, self.model, pairs)
 
     @torch.no_grad()
     def read(self, items: Sequence[Item], readings: Sequence[Arrays]) -> list[Arrays]:
