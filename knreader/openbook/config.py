@@ -13,7 +13,7 @@ from ..core.files import InputError
 from ..core.registry import settings_for
 from ..core.settings import PRESET_NAMES, Settings, checked, setting
 
-# %% ../../nbs/openbook/01_config.ipynb #7792d322
+# %% ../../nbs/openbook/01_config.ipynb #10046ce5
 @dataclass(frozen=True)
 class OpenBookConfig(Settings):
     "The settings of one run. Make one with `configure_open_book`."
@@ -22,7 +22,8 @@ class OpenBookConfig(Settings):
     model: str = setting("open-book", "Which reader")
     task: str = setting("OpenBookQA", "The data set", "OpenBookQA")
 
-    knowledge: str = setting("retrieved", "Which facts an option is read with", "retrieved", "none", "shuffled", "gold")
+    knowledge: str = setting("retrieved", "Which facts an option is read with", "retrieved", "none", "gold")
+    control: str = setting("none", "Spoil the facts, by taking another question's", "none", "borrowed")
     facts: int = setting(2, "Facts retrieved for each option", within=(1, 10))
     retriever: str = setting(
         "sentence-transformers/all-MiniLM-L6-v2", "What embeds sentences: a hub's name, or a folder"
@@ -35,7 +36,7 @@ class OpenBookConfig(Settings):
     rate: float = setting(0.001, "Adam's highest learning rate", within=(0, 1))
     epochs: int = setting(1, "Passes over the training questions; 0 leaves the model untuned", within=(0, 1000))
 
-# %% ../../nbs/openbook/01_config.ipynb #3939eb50
+# %% ../../nbs/openbook/01_config.ipynb #43c5317f
 _SMOKE = {"retriever": "toy", "encoder": "toy", "rank": 2, "batch": 4}
 
 
@@ -46,7 +47,9 @@ def configure_open_book(preset: str = "auto", **settings: Any) -> OpenBookConfig
     config: OpenBookConfig = settings_for(OpenBookConfig, values, settings)
     if config.knowledge == "gold" and config.questions:
         raise InputError("only OpenBookQA's questions have gold facts; yours may bring their own in a column, facts")
+    if config.knowledge == "gold" and config.control != "none":
+        raise InputError("a control spoils retrieved facts, and not the gold fact")
     if config.knowledge == "none":
         usual = values.get("retriever", OpenBookConfig.retriever)
-        return replace(config, kb="", facts=OpenBookConfig.facts, retriever=str(usual))
+        return replace(config, kb="", control="none", facts=OpenBookConfig.facts, retriever=str(usual))
     return config

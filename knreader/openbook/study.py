@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OPEN_BOOK', 'split_questions', 'split_options', 'predictions_of']
 
-# %% ../../nbs/openbook/07_study.ipynb #77fc55c9
+# %% ../../nbs/openbook/07_study.ipynb #37ecd8da
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from ..mctest.baselines import pick
 from .adapters import AdaptedEncoder
 from .checkpoints import load_adapters, save_adapters
 from .config import OpenBookConfig, configure_open_book
-from .premises import Library, Option, as_sentence, read_book, statement_of, with_others_facts
+from .premises import Library, Option, as_sentence, read_book, statement_of, with_borrowed_facts
 from .retrieval import Retriever
 from .training import tune
 
@@ -54,7 +54,7 @@ def split_questions(config: OpenBookConfig, split: str) -> list[Question]:
         return own_splits(config.questions)[split]
     return read_questions(split_source(split, config.data).paths[0])
 
-# %% ../../nbs/openbook/07_study.ipynb #cd25cb3f
+# %% ../../nbs/openbook/07_study.ipynb #0f6afa4c
 def _gold(config: OpenBookConfig, split: str) -> list[str]:
     [path] = gold_source(split, config.data).paths
     facts = gold_facts(path)
@@ -75,7 +75,7 @@ def split_options(config: OpenBookConfig, split: str, device: torch.device) -> l
     else:
         book = read_book(_book(config).paths[0])
     found = Library(Retriever(config.retriever, device), book, config.facts).look_up(questions, remember=True)
-    return with_others_facts(found, config.seed) if config.knowledge == "shuffled" else found
+    return with_borrowed_facts(found, config.seed) if config.control == "borrowed" else found
 
 # %% ../../nbs/openbook/07_study.ipynb #6fb3b858
 def _train(run: Run) -> None:

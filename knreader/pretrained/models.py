@@ -35,8 +35,9 @@ def _toy(kind: str) -> tuple[Any, Any]:
         network = library.BertModel if kind == "embedding" else library.BertForSequenceClassification
         return tokenizer, network(library.BertConfig(**sizes))
 
-# %% ../../nbs/pretrained/01_models.ipynb #80c0f740
+# %% ../../nbs/pretrained/01_models.ipynb #a243ca9f
 REVISIONS = {
+    "openai-community/gpt2": "607a30d783dfa663caf39e06633721c8d4cfcd7e",
     "cross-encoder/nli-deberta-v3-xsmall": "a150876415327c80daeff35ca6f68f5ed8cf5c24",
     "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
 }
