@@ -14,7 +14,7 @@ from typing import Any
 from ..core.files import write_text
 from ..knowledge.sentences import fact_line
 
-# %% ../../nbs/answers/02_answer.ipynb #4cc3dc6b
+# %% ../../nbs/answers/02_answer.ipynb #f8c69475
 Grid = tuple[str, list[list[str]]]  # a caption, and rows under a header
 
 
@@ -43,7 +43,11 @@ def _grids(answer: str, scores: dict[str, float], evidence: dict[str, Any]) -> l
     elif facts := evidence.get("facts"):
         caption = f"Without the facts in its prompt, P({answer}) moves by {_moved(evidence['no_facts'], answer)}"
         grids.append((caption, [["Fact"], *([fact_line(fact)] for fact in facts)]))
-    if statements := {one["option"]: one for one in evidence.get("statements", [])}:
+    statements = {one["option"]: one for one in evidence.get("statements", [])}
+    if "log_odds" in statements.get(answer, {}):
+        rows = [[option, statements[option]["premise"] or "nothing"] for option in ranked]
+        grids.append(("What the cross-encoder read", [["Option", "With"], *rows]))
+    elif statements:
         rows = [["Statement", "Linguistic", "RTE", "β"]]
         for one in map(statements.__getitem__, ranked):
             rows.append([one["statement"], *(f"{one[name]:.2f}" for name in ("linguistic", "rte", "beta"))])

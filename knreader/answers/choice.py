@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_OPTIONS', 'MOST_TRIED', 'recased', 'choose']
 
-# %% ../../nbs/answers/04_choice.ipynb #546a6744
+# %% ../../nbs/answers/04_choice.ipynb #27ad2a72
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ from ..mctest.baselines import pick
 from ..mctest.parsing import parse
 from ..mctest.readers import ChoiceAnswerer
 from ..mctest.words import story_sentences
+from ..openbook.reader import OpenBookAnswerer
 
 # %% ../../nbs/answers/04_choice.ipynb #ec316197
 def _names(story: Typed) -> set[str]:
@@ -75,7 +76,7 @@ def _evidence(story: Typed, options: Sequence[str], found: dict[str, Any]) -> di
     statements = zip(options, found.pop("statements", []), strict=False)
     return evidence | {"statements": [{"option": option} | one for option, one in statements]} | found
 
-# %% ../../nbs/answers/04_choice.ipynb #a39a9100
+# %% ../../nbs/answers/04_choice.ipynb #f96eaf12
 MAX_OPTIONS = 26
 MOST_TRIED = 15  # facts, each of which costs a reading; four options and the question bring no more
 
@@ -107,30 +108,52 @@ def _facts_in_story(reader: ChoiceAnswerer, question: Question, facts: list[Fact
     fewer = [facts[:n] + facts[n + 1 :] for n in range(min(len(facts), MOST_TRIED))]
     stories = [_with_facts(question, kept) for kept in [*fewer, []]]
     after = reader.probabilities([_asked(reader, story, question) for story in stories])
-    *effects, no_facts = (_effect(scores, one, question.options) for one in after)
+    return _fact_effects(facts, scores, after, question.options)
+
+
+def _fact_effects(facts: list[Fact], scores: Array, after: Sequence[Array], options: Sequence[str]) -> dict[str, Any]:
+    "The facts, the weightiest first. `after` has the probabilities without each, and last those with none."
+    *effects, no_facts = (_effect(scores, one, options) for one in after)
     shown = [fact_parts(fact) | {"attention": None, "removed": moved} for fact, moved in zip_longest(facts, effects)]
     shown.sort(key=lambda fact: -abs(fact["removed"]["change"]) if fact["removed"] else 1)
-    return {"facts": shown, "no_facts": no_facts}
+    return {"facts": shown, "no_facts": no_facts if facts else None}
 
 
 def _effect(before: Array, after: Array, options: Sequence[str]) -> dict[str, Any]:
     return {"answer": options[pick(after, options)], "change": float((after - before)[pick(before, options)])}
 
 
+def _open_book(reader: OpenBookAnswerer, asked: Question, kb: Path | None) -> tuple[Array, dict[str, Any]]:
+    "The probabilities and the evidence of a reader that retrieves its own facts."
+    question, options = _capitalised(asked.question, {"i"}, [0]), tuple(map(uncased, asked.options))
+    found = reader.explain(Question(1, uncased(asked.story), question, options), kb)
+    statements = [{"option": option} | one for option, one in zip(asked.options, found.statements, strict=True)]
+    after = [*found.without.values(), found.no_facts]
+    evidence = _fact_effects(list(found.without), found.probabilities, after, asked.options)
+    return found.probabilities, {"attention": [], "sentence": None, "statements": statements} | evidence
+
+
+def _answer(asked: Question, scores: Array, evidence: dict[str, Any]) -> Answer:
+    best = asked.options[pick(scores, asked.options)]
+    return Answer(best, dict(zip(asked.options, scores.tolist(), strict=True)), evidence)
+
+
 def choose(story: Typed, question: str, given: Sequence[str], model: str, kb: Path | None = None) -> Answer:
     "The answer to a multiple-choice question."
     asked = Question(1, story.text, tidy(question, "the question"), tuple(_options(given)))
     reader = load_reader(model, "choice", torch.device("cpu"))
-    assert isinstance(reader, ChoiceAnswerer)
     notes = [*unknown_words(story.tokens, reader.words), *reader.notes]
+    evidence = {"model": Path(model).name, "question": asked.question, "story": story.text, "notes": notes}
+    if isinstance(reader, OpenBookAnswerer):
+        scores, found = _open_book(reader, asked, kb)
+        return _answer(asked, scores, evidence | found)
+    assert isinstance(reader, ChoiceAnswerer)
     [facts] = facts_for_options([asked], kb)
     if kb and not facts:
         outcome = "none is used" if story.text else "with no story, the answer is a guess"
         notes.append(f"Warning: no fact shares a word with the question or an option, so {outcome}.")
     story = _with_facts(asked, facts) if facts else story
     scores, found = reader.explain(_asked(reader, story, asked))
-    evidence = {"model": Path(model).name, "question": asked.question, "story": story.text, "notes": notes}
-    evidence |= _evidence(story, asked.options, found)
+    evidence |= {"story": story.text} | _evidence(story, asked.options, found)
     evidence |= _facts_in_story(reader, asked, facts, scores) if facts else {"facts": [], "no_facts": None}
-    best = asked.options[pick(scores, asked.options)]
-    return Answer(best, dict(zip(asked.options, scores.tolist(), strict=True)), evidence)
+    return _answer(asked, scores, evidence)

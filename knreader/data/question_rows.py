@@ -158,13 +158,22 @@ def _answer(row: dict[str, Any], first: int | None) -> int:
         raise InputError(f"{row['place']}: the answer {row['answer']!r} is not among the options")
     return found
 
-# %% ../../nbs/data/15_question_rows.ipynb #c41ff26b
+# %% ../../nbs/data/15_question_rows.ipynb #3c274f6a
 _MOST_QUESTION_WORDS = 1000  # CBT's longest question has about 200 tokens
 
 
 def _is_tokenised(text: str) -> bool:
     apart, attached = (len(re.findall(rf"{before}[.,;:!?](?!\S)", text)) for before in (r"\s", r"[^\s.]"))
     return apart > attached
+
+
+def _drop_repeated_wrong_options(row: dict[str, Any]) -> None:
+    "Three of OpenBookQA's questions list a wrong option twice. Where a label names the answer, that does no harm."
+    labels, options = row["labels"], row["options"]
+    if len(set(labels)) == len(options) and row.get("answer", "").upper() in labels:
+        right = options[labels.index(row["answer"].upper())]
+        kept = [n for n, option in enumerate(options) if option == right or option not in options[:n]]
+        row["labels"], row["options"] = [labels[n] for n in kept], [options[n] for n in kept]
 
 
 def _checked(row: Any) -> dict[str, Any]:
@@ -186,6 +195,7 @@ def _checked(row: Any) -> dict[str, Any]:
         raise InputError(
             f"give from 2 to {MAX_CANDIDATES} options, as a list or between bars, not {len(found['options'])}"
         )
+    _drop_repeated_wrong_options(found)
     [(repeated, times)] = Counter(found["options"]).most_common(1)
     if times > 1:
         raise InputError(f"the option {repeated!r} is listed twice")

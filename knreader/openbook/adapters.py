@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Adapter', 'AdaptedEncoder']
 
-# %% ../../nbs/openbook/04_adapters.ipynb #f8f05e1a
+# %% ../../nbs/openbook/04_adapters.ipynb #f14f2bc6
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.cache import Array
+from ..core.files import InputError
 from ..core.progress import counted
 from .config import OpenBookConfig
 from .premises import Option
@@ -37,8 +38,8 @@ class Adapter(nn.Module):
         correction: Tensor = self.up(self.scale * self.down(states))
         return correction
 
-# %% ../../nbs/openbook/04_adapters.ipynb #f4708837
-_GROUP = 8  # pairs at a time
+# %% ../../nbs/openbook/04_adapters.ipynb #76eecd72
+_GROUP = 16  # pairs at a time
 
 
 class AdaptedEncoder:
@@ -49,15 +50,27 @@ class AdaptedEncoder:
         self.tokenizer, self.model = load_model(config.encoder, "entailment", device)
         self.model.requires_grad_(False)
         self.origin = fingerprint(self.model)
-        layers = next(module for module in self.model.modules() if isinstance(module, nn.ModuleList))
-        linear = [module for module in layers[-config.layers :].modules() if isinstance(module, nn.Linear)]
+        layers = next((module for module in self.model.modules() if isinstance(module, nn.ModuleList)), nn.ModuleList())
+        feed_forward = [
+            module
+            for name, module in layers[-config.layers :].named_modules()
+            if isinstance(module, nn.Linear) and "attention" not in name
+        ]
+        if not feed_forward:
+            raise InputError(f"{config.encoder}: its layers are not laid out as BERT's are, so it can't take adapters")
         torch.manual_seed(config.seed)
-        self.adapters = nn.ModuleList(Adapter(layer, config.rank) for layer in linear).to(device)
+        self.adapters = nn.ModuleList(Adapter(layer, config.rank) for layer in feed_forward).to(device)
+
+    def lengths(self, options: Sequence[Option]) -> list[int]:
+        "About how many tokens each option takes."
+        return [
+            len(tokens) for tokens in self.tokenizer([" ".join(one.pair) for one in options], verbose=False).input_ids
+        ]
 
     def log_odds(self, options: Sequence[Option], progress: bool = False) -> Tensor:
         "How strongly each option's statement follows from its premise."
         pairs = [option.pair for option in options]
-        order = torch.tensor([len(premise) + len(statement) for premise, statement in pairs]).argsort(stable=True)
+        order = torch.tensor(self.lengths(options)).argsort(stable=True)
         groups = order.split(_GROUP)
         found = [
             entailment_log_odds(self.tokenizer, self.model, [pairs[row] for row in rows])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OPEN_BOOK', 'split_questions', 'split_options', 'predictions_of']
 
-# %% ../../nbs/openbook/07_study.ipynb #37ecd8da
+# %% ../../nbs/openbook/07_study.ipynb #4142d9c8
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,11 +23,13 @@ from ..data.openbookqa import book_source, gold_facts, gold_source, split_source
 from ..data.own_splits import own_provenance, own_splits
 from ..data.question_files import read_questions
 from ..data.sources import SPLITS, Source
+from ..knowledge.english import in_english
+from ..knowledge.sentences import sentence_facts
 from ..mctest.baselines import pick
 from .adapters import AdaptedEncoder
 from .checkpoints import load_adapters, save_adapters
 from .config import OpenBookConfig, configure_open_book
-from .premises import Library, Option, as_sentence, read_book, statement_of, with_borrowed_facts
+from .premises import Library, Option, read_book, statement_of, with_borrowed_facts
 from .retrieval import Retriever
 from .training import tune
 
@@ -54,14 +56,15 @@ def split_questions(config: OpenBookConfig, split: str) -> list[Question]:
         return own_splits(config.questions)[split]
     return read_questions(split_source(split, config.data).paths[0])
 
-# %% ../../nbs/openbook/07_study.ipynb #0f6afa4c
+# %% ../../nbs/openbook/07_study.ipynb #47de404f
 def _gold(config: OpenBookConfig, split: str) -> list[str]:
     [path] = gold_source(split, config.data).paths
     facts = gold_facts(path)
     try:
-        return [as_sentence(facts[str(question.id)]) for question in split_questions(config, split)]
+        texts = [facts[str(question.id)] for question in split_questions(config, split)]
     except KeyError as error:
         raise InputError(f"{path}: it has no gold fact for the question {error}") from None
+    return [" ".join(map(in_english, sentence_facts(text, str(path)))) for text in texts]  # as the book's are written
 
 
 def split_options(config: OpenBookConfig, split: str, device: torch.device) -> list[list[Option]]:
@@ -71,7 +74,7 @@ def split_options(config: OpenBookConfig, split: str, device: torch.device) -> l
         told = zip(questions, _gold(config, split), strict=True)
         return [[Option(statement_of(one.question, option), (fact,)) for option in one.options] for one, fact in told]
     if config.knowledge == "none":
-        questions, book = [replace(one, facts=()) for one in questions], []
+        questions, book = [replace(one, facts=()) for one in questions], {}
     else:
         book = read_book(_book(config).paths[0])
     found = Library(Retriever(config.retriever, device), book, config.facts).look_up(questions, remember=True)

@@ -30,22 +30,24 @@ def choice_loss(log_odds: Tensor, sizes: list[int], answers: Sequence[int]) -> T
     each = [-own.log_softmax(0)[answer] for own, answer in zip(log_odds.split(sizes), answers, strict=True)]
     return torch.stack(each).mean()
 
-# %% ../../nbs/openbook/05_training.ipynb #7983595f
+# %% ../../nbs/openbook/05_training.ipynb #a7233bd9
 _WARM_UP = 0.06  # the share of the steps, as in RoBERTa's recipe for fine-tuning
 
 
-def steps_of(config: OpenBookConfig, size: int) -> list[Array]:
+def steps_of(config: OpenBookConfig, lengths: Array) -> list[Array]:
     "The questions of each step of a whole run."
-    rng = np.random.default_rng(config.seed)
-    orders = [rng.permutation(size) for _ in range(config.epochs)]
-    return [order[start : start + config.batch] for order in orders for start in range(0, size, config.batch)]
+    rng, steps = np.random.default_rng(config.seed), []
+    for _ in range(config.epochs):
+        order = np.argsort(lengths * rng.uniform(0.95, 1.05, len(lengths)))
+        steps += [order[start : start + config.batch] for start in rng.permutation(range(0, len(order), config.batch))]
+    return steps
 
 
 def rate_share(step: int, steps: int) -> float:
     "The share of the highest rate at a step, which counts from 0."
     return min((step + 1) / math.ceil(_WARM_UP * steps), 1) * (1 - step / steps)
 
-# %% ../../nbs/openbook/05_training.ipynb #8b750257
+# %% ../../nbs/openbook/05_training.ipynb #c093a7c2
 _SAVE_EVERY = 20  # steps: under a minute on one core
 _CLIP = 1  # the largest norm of a gradient, as is usual for transformers
 
@@ -55,7 +57,7 @@ def tune(
 ) -> dict[str, Any]:
     "Tune the adapters in place, and return the time taken and the learning curve."
     config, adapters = encoder.config, encoder.adapters
-    steps = steps_of(config, len(questions))
+    steps = steps_of(config, np.array([np.mean(encoder.lengths(options)) for options in questions]))
     optimizer = torch.optim.Adam(adapters.parameters(), config.rate, fused=True)
     _, progress = restore_state(resume, adapters, optimizer, {"seconds": 0.0, "cpu_seconds": 0.0, "curve": []})
 
