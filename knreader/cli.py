@@ -104,7 +104,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"knreader: {_lost_output(error.strerror)}")  # for --help: our own files are written by `atomic`
     return 2
 
-# %% ../nbs/cli.ipynb #149c27e0
+# %% ../nbs/cli.ipynb #2dc02c4a
 @knreader.group()
 def data() -> None:
     "Find, fetch and prepare the data."
@@ -129,7 +129,7 @@ def data_status() -> Output:
 @click.argument("names", nargs=-1, metavar="[SET]...")
 @_prints
 def data_download(names: tuple[str, ...]) -> Output:
-    "Fetch the official files: cbt, conceptnet, glove, mctest, wikiqa, snli, or by default all."
+    "Fetch the official files: cbt, conceptnet, glove, mctest, wikiqa, snli, openbookqa, or by default all."
     wanted = [name.lower() for name in names] or list(data_sets())
     refuse_unknown(wanted, data_sets(), "data set")
     files = {name: list(map(str, paths)) for name, paths in download_all(wanted).items()}
@@ -336,7 +336,7 @@ def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
         f"Accuracy {found['accuracy']:.2%} on {answered:,} questions. Its 95% interval is {low:.1%} to {high:.1%}.",
     )
 
-# %% ../nbs/cli.ipynb #3bf85084
+# %% ../nbs/cli.ipynb #3c153f6d
 @knreader.command()
 @click.argument("plan")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
@@ -345,7 +345,7 @@ def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
 @_device
 @_prints
 def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, device: str) -> Output:
-    "Do the missing runs of a plan. PLAN is cpu, paper, mctest, further, or a TOML file."
+    "Do the missing runs of a plan. PLAN is cpu, paper, mctest, further, openbook, or a TOML file."
     from knreader.experiments.plans import read_plan
     from knreader.runs import sweeps
     from knreader.runs.workspace import Workspace, say_if_sample

@@ -39,12 +39,13 @@ class Reader:
     own: Mapping[str, Field[Any]] = field(default_factory=dict)  # settings that only it has
     code: Callable[[], str] | None = None  # for a user's reader, gives a digest of its code
 
-# %% ../../nbs/core/11_registry.ipynb #ec02307f
+# %% ../../nbs/core/11_registry.ipynb #18172f0d
 BUILT_IN = {
     "knreader.cloze.readers": ("as-reader", "knreader", "frequency"),
     "knreader.mctest.readers": ("as-rte", "sliding-window", "window-distance", "window-rte", "teacher", "entailment"),
     "knreader.pretrained.language": ("lm",),
     "knreader.pretrained.entailment": ("pretrained",),
+    "knreader.openbook.reader": ("open-book",),
 }
 _MODULES = {name: module for module, names in BUILT_IN.items() for name in names}
 _READERS: dict[str, Reader] = {}

@@ -67,8 +67,9 @@ def find(pattern: str) -> tuple[Path, ...]:
 
     return next(filter(None, (_find_in(folder, pattern) for folder in unpacked_folders(pattern))), ())
 
-# %% ../../nbs/data/01_sources.ipynb #0b49364b
-SIGNS = {"cloze": ("cbt*.txt", "books/*/*.txt"), "mctest": ("mc[15][60]0.*.tsv",)}  # of each study's real data
+# %% ../../nbs/data/01_sources.ipynb #9c88ba39
+# The files that show that a study's real data is there.
+SIGNS = {"cloze": ("cbt*.txt", "books/*/*.txt"), "mctest": ("mc[15][60]0.*.tsv",), "openbook": ("openbook.txt",)}
 
 
 def resolve(data: str, study: str = "cloze") -> str:
