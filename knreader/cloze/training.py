@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVE_EVERY', 'first_reader', 'precision_of', 'Learner', 'Progress', 'training_batcher', 'Paused', 'fit']
 
-# %% ../../nbs/cloze/10_training.ipynb #ced11a68
+# %% ../../nbs/cloze/10_training.ipynb #2b70e6f2
 import math
 import time
 from contextlib import ExitStack, nullcontext
@@ -26,7 +26,7 @@ from .dataset import Dataset, Split, Vocabulary, training_vocabulary
 from .scoring import correctness
 from ..core.checkpoints import as_tensors, weights_of
 from ..core.files import InputError
-from ..core.progress import bar, say
+from ..core.progress import bar, say_progress
 from ..core.resuming import restore_state, save_state
 from ..data.vectors import Vectors
 from ..kernels.bigru import BiGRU, has_bf16
@@ -101,7 +101,7 @@ class Progress:
             self.curve and 0 < config.patience < len(self.curve) - self.best()
         )
 
-# %% ../../nbs/cloze/10_training.ipynb #b4a745cf
+# %% ../../nbs/cloze/10_training.ipynb #0f17b24d
 def training_batcher(config: Config, split: Split, vocabulary: Vocabulary, device: torch.device) -> Batcher:
     "The batcher that the config asks for."
     shuffle = config.unknown != "none"
@@ -121,13 +121,13 @@ def _validate(reader: ASReader, valid: Batcher, summed_loss: float, progress: Pr
         raise InputError(f"training diverged within {progress.seen:,} questions; try a lower rate")
     accuracy = float(correctness(reader, valid)["full"].mean())
     progress.curve.append({"seen": progress.seen, "loss": round(loss, 4), "accuracy": accuracy})
-    say(f"  {progress.seen:>9,} questions seen: loss {loss:.3f}, validation accuracy {accuracy:.2%}")
+    say_progress(f"  {progress.seen:>9,} questions seen: loss {loss:.3f}, validation accuracy {accuracy:.2%}")
 
 
 class Paused(Exception):
     "The time allowed ran out. The run is saved, and the same call carries on with it."
 
-# %% ../../nbs/cloze/10_training.ipynb #f4d52ebf
+# %% ../../nbs/cloze/10_training.ipynb #d3de82a4
 def fit(
     config: Config,
     dataset: Dataset,
@@ -144,7 +144,7 @@ def fit(
         best, restored = restore_state(resume, reader, learner.optimizer, asdict(Progress(dataset.fingerprint)))
         progress = Progress(**restored)
         if progress.seen:
-            say(f"Resuming after {progress.seen:,} questions.")
+            say_progress(f"Resuming after {progress.seen:,} questions.")
         train = training_batcher(config, dataset.splits["train"], vocabulary, device)
         valid = Batcher(dataset.splits["valid"], vocabulary, device)
         batches = training_rows(train.split.questions.story, config.seed, config.batch, progress.seen)

@@ -4,13 +4,15 @@
 
 # %% auto #0
 __all__ = ['Sentence', 'BLANK', 'WRAPPED_AT_HYPHEN', 'ABBREVIATIONS', 'BRACKETS', 'plain', 'as_seen', 'books_in',
-           'without_licence', 'without_notes', 'tokenize', 'uncased', 'split_sentences', 'sentences', 'written']
+           'without_licence', 'without_notes', 'tokenize', 'uncased', 'split_sentences', 'sentences', 'written',
+           'unlabelled']
 
-# %% ../../nbs/data/03_text.ipynb #53b6455b
+# %% ../../nbs/data/03_text.ipynb #510dc7b3
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
+from string import ascii_lowercase
 
 Sentence = tuple[str, ...]
 BLANK = "XXXXX"
@@ -157,3 +159,17 @@ def written(tokens: Iterable[str]) -> str:
         parts += ["" if glued or token.lower() in _ATTACHED else " ", _WRITTEN.get(token, token)]
         glued = token in _OPENERS
     return "".join(parts)
+
+# %% ../../nbs/data/03_text.ipynb #8652e165
+_LABEL = re.compile(r"\s*(?:[-*•–]\s+|[(\[]?([a-z]|\d{1,2})(?:[)\]]\s*|\s?[.:-]\s+))(?=\S)", re.I)
+
+
+def unlabelled(options: Sequence[str]) -> list[str]:
+    "Some options without their letters, numbers or bullets."
+    found = [label for option in options if (label := _LABEL.match(option))]
+    labels = sorted((label[1] or "").lower() for label in found)
+    count = len(options)
+    bullets, letters, numbers = [""] * count, list(ascii_lowercase[:count]), sorted(map(str, range(1, count + 1)))
+    if len(found) < count or labels not in (bullets, letters, numbers):
+        return list(options)
+    return [option[label.end() :] for option, label in zip(options, found, strict=True)]

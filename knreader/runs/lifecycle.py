@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['finished', 'reopened', 'complete']
 
-# %% ../../nbs/runs/02_lifecycle.ipynb #74871a69
+# %% ../../nbs/runs/02_lifecycle.ipynb #8c16a917
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,14 +18,14 @@ import torch
 from ..core.cache import lock
 from ..core.devices import machine
 from ..core.files import InputError, clear_drafts
-from ..core.progress import say
+from ..core.progress import say_progress
 from ..core.registry import study_for
 from ..core.settings import Settings
 from ..core.studies import Run
 from ..data.sources import overall
 from .records import Record, read_record, run_name, write_record
 
-# %% ../../nbs/runs/02_lifecycle.ipynb #77761627
+# %% ../../nbs/runs/02_lifecycle.ipynb #87c0c6bb
 def finished(path: Path) -> Record | None:
     "The record at `path`, if there is one."
     try:
@@ -71,7 +71,7 @@ def complete(
         clear_drafts(run.folder)
         record = finished(path)
         if not record:
-            say(f"Training {run.folder.name} on {run.kind} data.")
+            say_progress(f"Training {run.folder.name} on {run.kind} data.")
             run.data, run.machine = {"kind": run.kind, "kinds": kinds, "origins": origins}, machine(device)
             study.train(run)
             scores, cases = study.score(run, "valid")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Plan', 'sweep']
 
-# %% ../../nbs/runs/05_sweeps.ipynb #74d8a693
+# %% ../../nbs/runs/05_sweeps.ipynb #ec1e3232
 import logging
 import os
 import signal
@@ -29,7 +29,7 @@ from tqdm import tqdm
 
 from ..core.devices import pick_device
 from ..core.files import InputError, project_root
-from ..core.progress import say
+from ..core.progress import say, say_progress
 from ..core.registry import add_reader, reader_named
 from ..core.settings import Settings
 from .records import Record
@@ -124,7 +124,7 @@ def _warn_of_low_memory(client: Client) -> None:
         cause = f"Dask allows {len(low)} of the workers as little as {min(low) / 1e9:.1f} GB, and a run may take 2"
         say(f"Warning: {cause}. Start fewer workers, each with --memory-limit 0.")
 
-# %% ../../nbs/runs/05_sweeps.ipynb #e8ba0da4
+# %% ../../nbs/runs/05_sweeps.ipynb #b8017e3f
 def _outcomes(
     client: Client, workspace: Workspace, runs: dict[str, Settings], remote: bool
 ) -> Iterator[tuple[str, Any]]:
@@ -146,7 +146,7 @@ def sweep(plan: Plan, workspace: Workspace, scheduler: str | None = None, worker
     "Do the runs that are missing. Returns how many were skipped and finished, and why any failed."
     runs = {workspace.name(config): config for config in possible(plan.runs) if not workspace.find(config)}
     failed: dict[str, str] = {}
-    say(f"{len(plan.runs)} runs, of which {len(runs)} to do.")
+    say_progress(f"{len(plan.runs)} runs, of which {len(runs)} to do.")
     if runs:
         with _connect(scheduler, min(workers or _default_workers(workspace.device), len(runs))) as client:
             if not client.nthreads():
@@ -164,5 +164,5 @@ def sweep(plan: Plan, workspace: Workspace, scheduler: str | None = None, worker
                 except Exception as error:
                     outcome = failed[name] = f"failed: {error}"
                 left = timedelta(seconds=round((time.monotonic() - started) / done * (len(runs) - done)))
-                say(f"[{done}/{len(runs)}] {name}: {outcome}. About {left} left.")
+                say_progress(f"[{done}/{len(runs)}] {name}: {outcome}. About {left} left.")
     return {"skipped": len(plan.runs) - len(runs), "finished": len(runs) - len(failed), "failed": failed}
