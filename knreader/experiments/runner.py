@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shown', 'injected_names', 'ExperimentRunner']
 
-# %% ../../nbs/experiments/04_runner.ipynb #98ba06bb
+# %% ../../nbs/experiments/04_runner.ipynb #1b1d337a
 import os
 import re
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from ..core.devices import pick_device
 from ..core.files import InputError, project_root, write_json
-from ..core.progress import say
+from ..core.progress import say, say_progress
 from ..core.settings import Settings, checked, refuse_unknown, switch
 from ..data.sample import SAMPLE_NOTICE
 from ..data.sources import resolve
@@ -43,7 +43,7 @@ def _history() -> list[str]:
 
     return shell.user_ns.get("In", []) if (shell := get_ipython()) else []
 
-# %% ../../nbs/experiments/04_runner.ipynb #be1f590f
+# %% ../../nbs/experiments/04_runner.ipynb #156ea477
 class ExperimentRunner:
     "The settings and the folders of one experiment notebook."
 
@@ -85,7 +85,7 @@ class ExperimentRunner:
         left = sum(self.workspace.find(config) is None for config in runs)
         if self.data == "sample":
             say(SAMPLE_NOTICE)
-        say(f"{experiment.title}: {len(runs)} runs with the preset {self.preset}, of which {left} to do.")
+        say_progress(f"{experiment.title}: {len(runs)} runs with the preset {self.preset}, of which {left} to do.")
         return Results(map(self.workspace.as_asked, runs), self.preset)
 
     def show(self, output: Shown) -> Shown:
