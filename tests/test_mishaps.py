@@ -165,3 +165,13 @@ def test_the_drafts_of_a_killed_run_are_cleared_later(cli):
     cached("demo", "key", lambda: {"value": to_array(1)})
     ask(STORY, QUESTION, model="frequency").save("page.html")
     assert not any(map(Path.exists, drafts)) and Path(".0123abcd.not-ours.txt").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [json.dumps(HUB), "story,question,options,answer\nA fox met a \x1b[1mh\u00aden\x1b[0m.,The ___ hid.,fox|hen,hen"],
+)
+def test_questions_copied_from_a_page_or_a_terminal_are_read(cli, text):
+    Path("copied").write_text(f"```text\n{text}\n```\n", encoding="utf-8")
+    [row] = json.loads(cli("evaluate", "copied", "--model", "frequency", "--json").out)["rows"]
+    assert row["scores"] == {"fox": 0.5, "hen": 0.5}

@@ -22,12 +22,13 @@ from .cbt import read_cbt
 from .mctest import Story, read_mctest
 from .question_rows import COLUMNS, column_key, option_columns, questions_from_rows
 
-# %% ../../nbs/data/16_question_files.ipynb #a87ea432
+# %% ../../nbs/data/16_question_files.ipynb #a28b81b5
 Rows = Iterator[tuple[str, Any]]
+_FENCE = "```"  # ends text that was copied from Markdown
 
 
 def _json_rows(path: Path, start: int, whole: bool) -> Rows:
-    lines = ((number, line) for number, line in read_lines(path) if number >= start)
+    lines = ((number, line) for number, line in read_lines(path) if number >= start and line.strip() != _FENCE)
     for number, text in [(start, "".join(line for _, line in lines))] if whole else lines:
         try:
             value = json.loads(text)
@@ -53,7 +54,7 @@ def _csv_rows(path: Path, start: int, separator: str, quoted: bool = True) -> Ro
                 raise InputError(
                     f"{place}: {len(cells)} cells under {len(header)} columns; quote a cell that holds {separator!r}"
                 )
-            if "".join(cells).strip() and cells != header:
+            if "".join(cells).strip() and cells not in (header, [_FENCE]):
                 yield place, dict(zip(header, cells, strict=False))
             place = f"{path}, line {start + table.line_num}"
 
