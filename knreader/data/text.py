@@ -27,9 +27,10 @@ def plain(text: str) -> str:
     "Text with straight quotes, ASCII dashes and single spaces."
     return " ".join(unicodedata.normalize("NFC", text).translate(_PLAIN).split())
 
-# %% ../../nbs/data/03_text.ipynb #39f33894
+# %% ../../nbs/data/03_text.ipynb #79264025
 _UNSEEN = re.compile(
     r"\xad[ \t]*\r?\n[ \t]*"  # a word wrapped at a soft hyphen
+    r"|\x1b\[[0-9;]*m"  # a terminal's colour
     r"|[\x00-\x08\x0e-\x1b\x7f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]"
 )
 _LOOKALIKES = str.maketrans(
