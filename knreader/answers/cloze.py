@@ -68,7 +68,7 @@ def _given(candidates: str | Iterable[str], story: Typed) -> dict[str, str]:
         raise InputError("give at least two candidates, between commas")
     return found
 
-# %% ../../nbs/answers/03_cloze.ipynb #ef3c31c4
+# %% ../../nbs/answers/03_cloze.ipynb #022a437b
 PROPOSED = 10
 
 
@@ -83,13 +83,24 @@ def _packed(tokens: Sequence[str], question: Sentence, candidates: Iterable[str]
     return pack_questions([Cloze((tuple(tokens),), question, words, words[0])])
 
 
-def propose_candidates(reader: ClozeAnswerer, tokens: Sequence[str], question: Sentence) -> list[str]:
+def _with_memory(config: Config, asked: Questions, table: Path, own: bool) -> Split:
+    words = asked.spelled(asked.candidates[0])
+    facts = facts_about(words, table, "all" if own else config.source, whole=own)
+    memory, _, _ = retrieve(asked, facts, max(config.facts, len(words)), config.retrieval)
+    return with_phrases_joined(Split(asked, facts, memory).compact())
+
+
+def propose_candidates(
+    reader: ClozeAnswerer, tokens: Sequence[str], question: Sentence, kb: Path | None = None
+) -> list[str]:
     "The likeliest words of a story, best first."
     counts = Counter({word: n for word, n in Counter(tokens).items() if not is_stop_word(word)})
     words = sorted(word for word, _ in counts.most_common(3 * MAX_CANDIDATES))
     if len(words) < 2:
         raise InputError("the story has too few words to propose candidates from")
-    [scores] = reader.proposer().probabilities(Split.bare(_packed(tokens, question, words)))
+    asked = _packed(tokens, question, words)
+    split = _with_memory(reader.memory, asked, kb, own=True) if kb and reader.proposes_with_facts else Split.bare(asked)
+    [scores] = reader.proposer().probabilities(split)
     return [words[n] for n in (-scores).argsort(kind="stable")[:PROPOSED]]
 
 
@@ -102,24 +113,22 @@ def _as_spelled(words: Iterable[str], story: Typed) -> dict[str, str]:
             spellings[token][before + story.text[start:end] + after] += 1
     return {word: counts.most_common(1)[0][0] for word, counts in spellings.items()}
 
-# %% ../../nbs/answers/03_cloze.ipynb #c83fa860
+# %% ../../nbs/answers/03_cloze.ipynb #c0a7c18e
 def _default_model(kb: Path | None, notes: list[str]) -> str:
     if kb or at_hand(fact_source, "auto").kind != "sample":
-        return "knreader"
-    how = "For the KnReader, give facts of your own, or get ConceptNet: knreader data download conceptnet"
+        return "fact-reader"
+    how = "For the fact-reader, give facts of your own, or get ConceptNet: knreader data download conceptnet"
     notes.append(f"No facts are at hand, so the AS Reader answers. {how}")
     return "as-reader"
 
-
-def _with_memory(config: Config, asked: Questions, table: Path, own: bool) -> Split:
-    words = asked.spelled(asked.candidates[0])
-    facts = facts_about(words, table, "all" if own else config.source, whole=own)
-    memory, _, _ = retrieve(asked, facts, max(config.facts, len(words)), config.retrieval)
-    return with_phrases_joined(Split(asked, facts, memory).compact())
-
-# %% ../../nbs/answers/03_cloze.ipynb #107123f8
+# %% ../../nbs/answers/03_cloze.ipynb #cc1c3820
 def fill_blank(
-    story: Typed, question: str, candidates: str | Iterable[str] | None, model: str | None, kb: Path | None
+    story: Typed,
+    question: str,
+    candidates: str | Iterable[str] | None,
+    model: str | None,
+    kb: Path | None,
+    strength: float | None = None,
 ) -> Answer:
     "The answer to a cloze question."
     question, notes = tidy(question, "the question"), list[str]()
@@ -131,14 +140,15 @@ def fill_blank(
         story, tokens = _with_phrases(story, phrases), joined(tokens, phrases)
         spelled = _given(candidates, story)
     model = model or _default_model(kb, notes)
-    reader = _reader(model)
+    reader = _reader(model).for_own_facts() if kb else _reader(model)
+    reader = reader if strength is None else reader.with_strength(strength)
     table = reader.table(kb)
     notes += [*reader.notes, *unknown_words(story.tokens, reader.words)]
     if blanks := {uncased(word).strip("[]") for word in BLANKS.findall(story.text) if "_" not in word}:
         notes.append("Warning: the story has a blank too. The sentence with the blank belongs in the question alone.")
     if not spelled:
         words = ["." if word in blanks else word for word in story.tokens]
-        spelled = _as_spelled(propose_candidates(reader, words, tokens), story)
+        spelled = _as_spelled(propose_candidates(reader, words, tokens, kb), story)
     asked, names = _packed(story.tokens, tokens, spelled), [spelled[word] for word in sorted(spelled)]
     split = _with_memory(reader.memory, asked, table, own=kb is not None) if table else Split.bare(asked)
     if table and not len(split.facts):

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['TRIED', 'ClozeAnswerer', 'Frequency', 'effect', 'shown_fact', 'NetworkAnswerer']
 
-# %% ../../nbs/cloze/18_answering.ipynb #14af4858
+# %% ../../nbs/cloze/18_answering.ipynb #0b1b5ab0
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -33,11 +33,12 @@ from ..data.sample import SAMPLE_READER_NOTICE
 from ..data.sources import at_hand, fact_source
 from ..knowledge.sentences import fact_parts
 
-# %% ../../nbs/cloze/18_answering.ipynb #6ded7fac
+# %% ../../nbs/cloze/18_answering.ipynb #74f5e9e9
 class ClozeAnswerer(Answerer):
     "A reader of questions with a blank."
 
     memory: Config  # how its facts are retrieved; with `facts` at 0 it has no memory
+    proposes_with_facts = False  # whether its facts help to find candidates
 
     @abstractmethod
     def probabilities(self, split: Split) -> Array:  # (questions, candidates)
@@ -54,6 +55,10 @@ class ClozeAnswerer(Answerer):
 
     def proposer(self) -> "ClozeAnswerer":
         "The reader that finds candidates for this one."
+        return self
+
+    def for_own_facts(self) -> Self:
+        "The reader as it treats facts that a user chose."
         return self
 
     def usual_table(self) -> Path | None:
@@ -73,7 +78,7 @@ class ClozeAnswerer(Answerer):
         table = None if own_facts and not kb else self.table(kb)
         config = replace(self.memory, source="all", control="none") if kb or own_facts else self.memory
         split = own_split(questions, table, config, whole=bool(kb))
-        probabilities = self.probabilities(split)
+        probabilities = (self.for_own_facts() if kb or own_facts else self).probabilities(split)
         replies = zip(questions, self.picks(split, probabilities), probabilities, strict=True)
         return [Prediction(int(column), row[: len(question.options)]) for question, column, row in replies]
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['attention_sum', 'encode_padded', 'Reading', 'ASReader']
 
-# %% ../../nbs/cloze/06_as_reader.ipynb #7949a9e6
+# %% ../../nbs/cloze/06_as_reader.ipynb #01a73526
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .batches import Batch, Text
+from .batches import Batch, Batcher, Text
 from .config import Config
 from ..kernels.attention import dots
 from ..kernels.bigru import BiGRU
@@ -42,7 +42,7 @@ def encode_padded(encoder: nn.Module, vectors: Tensor, layout: Layout) -> Tensor
     states: Tensor = encoder(padded, padding)
     return states[upload(layout.sequence, vectors.device), upload(layout.forward, vectors.device)]
 
-# %% ../../nbs/cloze/06_as_reader.ipynb #ddcb73fd
+# %% ../../nbs/cloze/06_as_reader.ipynb #ab0fb10f
 @dataclass(frozen=True)
 class Reading:
     "What a reader made of a batch."
@@ -57,6 +57,7 @@ class ASReader(nn.Module):
     "The Attention Sum Reader."
 
     uses_facts: ClassVar[bool] = False
+    batcher: ClassVar[type[Batcher]] = Batcher  # what makes its batches
 
     def __init__(self, config: Config, words: int) -> None:
         super().__init__()

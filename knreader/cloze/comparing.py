@@ -6,10 +6,9 @@
 __all__ = ['NEGATORS', 'CLAUSE_OPENERS', 'DETERMINERS', 'FEATURES', 'LOOSE', 'MOST_WORDS', 'relation_words', 'denied',
            'Comparison', 'Comparer']
 
-# %% ../../nbs/cloze/33_comparing.ipynb #013cf304
+# %% ../../nbs/cloze/33_comparing.ipynb #6e9e72cb
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -56,7 +55,7 @@ def denied(negator: Array, opener: Array) -> Array:
     odd: Array = np.bincount(clause, negator).astype(int)[clause] % 2 == 1
     return odd
 
-# %% ../../nbs/cloze/33_comparing.ipynb #fc6e6a6f
+# %% ../../nbs/cloze/33_comparing.ipynb #15c2d6a1
 @dataclass(frozen=True)
 class _Stream:
     "Texts laid end to end."
@@ -80,21 +79,6 @@ def _stream(word: Array, length: Array, words: list[str], negator: Array) -> _St
     return _Stream(start, length, word, denied(negator[word], opener), determined)
 
 
-def _joined(words: list[str], compounds: Sequence[str], meanings: Meanings) -> list[str]:
-    "A phrase in which each candidate of several words is one token, as it is in the story."
-    if not compounds:
-        return words
-    stems = [stem(word, meanings) for word in words]
-    for compound in compounds:
-        parts = compound.split("_")
-        for start in range(len(words)):
-            if stems[start : start + len(parts)] == parts:
-                end = start + len(parts)
-                words = [*words[:start], "_".join(words[start:end]), *words[end:]]
-                stems = [*stems[:start], compound, *stems[end:]]
-    return words
-
-
 def _padded(row: Array, values: Array, rows: int) -> Array:
     "A table with each row's values, then -1. `row` is sorted."
     counts = np.bincount(row, minlength=rows)
@@ -102,16 +86,18 @@ def _padded(row: Array, values: Array, rows: int) -> Array:
     table[np.arange(table.shape[1]) < counts[:, None]] = values
     return table
 
-# %% ../../nbs/cloze/33_comparing.ipynb #5c94de9b
+# %% ../../nbs/cloze/33_comparing.ipynb #56d653b5
 FEATURES = (
     "rarity",
     "noun",
+    "verb",
     "after a determiner",
     "closeness to the candidate",
     "after the candidate",
     "predicate",  # the first content word after the candidate, with no determiner: what the candidate does or is
     "rarity of its match",
     "its match is a noun",
+    "its match is a verb",
     "on the same side",  # of the candidate as its match is of the blank
 )
 LOOSE = 0.5  # synonyms mostly lie above this cosine, and words that merely go together below it
@@ -134,7 +120,7 @@ class Comparison:
     features: Tensor  # (words, FEATURES)
     sides: Tensor  # (questions, 2 * width): the words before the blank and after it, summed by closeness
 
-# %% ../../nbs/cloze/33_comparing.ipynb #7ab0d457
+# %% ../../nbs/cloze/33_comparing.ipynb #45b706c6
 class Comparer:
     "Compares the facts of a split with their questions."
 
@@ -147,9 +133,7 @@ class Comparer:
         for word in np.union1d(in_questions, asked.candidates[asked.candidates >= 0]).tolist():
             number_of[word] = numbers[asked.words[word].lower()]
 
-        named = (asked.words[word].lower() for word in np.unique(asked.candidates) if word >= 0)
-        compounds = sorted({stem(word, meanings) for word in named if "_" in word.strip("_")}, key=len, reverse=True)
-        phrases = [_joined(node.lower().split(), compounds, meanings) for node in facts.nodes]
+        phrases = [node.lower().split() for node in facts.nodes]
         phrases += map(relation_words, facts.relations)
         in_phrases = np.array([numbers[word] for phrase in phrases for word in phrase], dtype=np.int64)
         lengths = np.array(list(map(len, phrases)), dtype=np.int64)
@@ -188,11 +172,12 @@ class Comparer:
         table = _padded(question, tokens[nearest_first], len(rows))[:, :MOST_WORDS]
         return table, np.where(table < 0, np.inf, table - blank[:, None])
 
-    def _fact_words(self, facts: Array, naming: Array) -> tuple[Array, Array, Array]:
+    def _fact_words(self, facts: Array, naming: Array, left_out: Array) -> tuple[Array, Array, Array]:
         "The votes' content words as tokens, the vote of each, and how many such words it is from the candidate."
         tokens, vote = self._facts.tokens(facts)
-        words, stems = self._facts.word, self._lexicon.stem
-        kept = self._content[words[tokens]] & (stems[words[tokens]] != stems[words[naming[vote]]])
+        words, stems = self._facts.word[tokens], self._lexicon.stem
+        kept = self._content[words] & (stems[words] != stems[self._facts.word[naming[vote]]])
+        kept &= (stems[words, None] != left_out[vote]).all(1)
         so_far = kept.cumsum()
         after = so_far - so_far[tokens == naming[vote]][vote]
         return tokens[kept], vote[kept], np.where(after > 0, after, after - 1)[kept]
@@ -211,11 +196,13 @@ class Comparer:
         lexicon = self._lexicon
         question, place, candidate, naming = self._votes(rows)
         facts = self.split.memory[rows[question], place]
-        tokens, vote, offset = self._fact_words(facts, naming)
-        words, asking = self._facts.word[tokens], question[vote]
         their_tokens, their_offsets = self._question_words(rows)
         theirs = np.where(their_tokens < 0, -1, self._questions.word[their_tokens])
         their_stems, their_rarity = np.append(lexicon.stem, -1)[theirs], np.append(lexicon.rarity, 0)[theirs]
+        in_question = (self._candidates[rows, :, None] == their_stems[:, None]).any(2)
+        left_out = np.where(in_question, -1, self._candidates[rows])
+        tokens, vote, offset = self._fact_words(facts, naming, left_out[question])
+        words, asking = self._facts.word[tokens], question[vote]
 
         similar = self._cosines(asking, words, theirs)
         similar[lexicon.stem[words, None] == their_stems[asking]] = 1
@@ -225,9 +212,17 @@ class Comparer:
         against = np.where(we_deny, ~they_deny, they_deny & (similarity > LOOSE))
 
         determined, vectors = self._facts.determined[tokens], lexicon.vectors[words]
+        their_verb = lexicon.verb[match] * ~self._questions.determined[their_tokens[asking, best]]
         same_side = (offset > 0) == (their_offsets[asking, best] > 0)
-        features = [lexicon.rarity[words], lexicon.noun[words], determined, 1 / np.abs(offset), offset > 0]
-        features += [(offset == 1) & ~determined, lexicon.rarity[match], lexicon.noun[match], same_side]
+        features = [
+            lexicon.rarity[words],
+            lexicon.noun[words],
+            lexicon.verb[words] * ~determined,
+            determined,
+            1 / np.abs(offset),
+            offset > 0,
+        ]
+        features += [(offset == 1) & ~determined, lexicon.rarity[match], lexicon.noun[match], their_verb, same_side]
         topic = np.einsum("wd,wd->w", vectors, self._summed(their_rarity, theirs)[asking])
         sides = [self._summed((side / their_offsets).clip(min=0), theirs) for side in (-1, 1)]
         in_object = naming - self._facts.start[facts] >= self._subject_length[facts]

@@ -22,7 +22,7 @@ from ..data.questions import Questions, pack_questions
 from ..data.text import BLANK, Sentence, split_sentences
 from ..knowledge.facts import Fact, Facts
 
-# %% ../../nbs/cloze/35_made_questions.ipynb #dc793073
+# %% ../../nbs/cloze/35_made_questions.ipynb #6d93752d
 ACTIONS = ("CapableOf", "UsedFor", "ReceivesAction")
 _STATES = ("HasProperty", "AtLocation", "MadeOf", "HasA", "Desires", "Causes", "IsA", "PartOf")
 EVERYDAY = 8000  # the rank of the rarest word in a claim
@@ -50,7 +50,7 @@ class Claims:
         contents = [_content(phrase) if all(map(everyday, phrase)) else [] for phrase in phrases]
         self.by_relation = defaultdict[str, list[Claim]](list)
         self.by_first = defaultdict[str, list[Claim]](list)  # actions, by their verb
-        self.by_last = defaultdict[str, list[Claim]](list)
+        self.meanings = meanings
         self.links = defaultdict[str, list[str]](list)
         for subject, number, object_ in facts.triples.tolist():
             relation, ours, theirs = facts.relations[number], contents[subject], contents[object_]
@@ -62,12 +62,11 @@ class Claims:
             if relation in ACTIONS + _STATES and len(theirs) <= 4:
                 claim = Claim(relation, phrases[object_])
                 self.by_relation[relation].append(claim)
-                self.by_last[_lemma(theirs[-1])].append(claim)
                 if relation in ACTIONS:
                     self.by_first[_lemma(theirs[0])].append(claim)
 
-# %% ../../nbs/cloze/35_made_questions.ipynb #fc128ac9
-KINDS = {"told": 0.35, "reworded": 0.3, "denied": 0.1, "retold": 0.25}
+# %% ../../nbs/cloze/35_made_questions.ipynb #e153ab5e
+KINDS = {"told": 0.3, "reworded": 0.28, "denied": 0.05, "retold": 0.25, "continued": 0.12}
 _LIGHT_VERBS = ("makes", "gives", "likes", "keeps", "helps", "knows", "lets", "gets", "needs", "lives", "goes")
 
 
@@ -118,11 +117,16 @@ class Writer:
         return Fact(" ".join(words), "", "")
 
     def _look_alike(self, claim: Claim, question: list[str]) -> Claim:
-        "A claim that ends in a word of the question, and does something else with it."
-        first = _lemma(_content(claim.words)[0])
-        nouns = [word for word in map(_lemma, _content(question)) if word != first and self.claims.by_last[word]]
-        found = self.rng.choice(self.claims.by_last[self.rng.choice(nouns)]) if nouns else claim
-        return self._claim() if first in map(_lemma, found.words) else found
+        "A claim that shares a thing or two with the question, and not what is done with them."
+        verb, other = _content(claim.words)[0], self._claim()
+        rest = [word for word in _content(question) if word != verb]
+        things = [word for word in rest if self.claims.meanings.uses[self.claims.meanings.row(word), 1] < 0.25]
+        if not things:
+            return other
+        shared = self.rng.sample(things, min(len(things), self.rng.randint(1, 2)))
+        if other.relation in ACTIONS:
+            return Claim(other.relation, (other.words[0], *["the"] * self._happens(0.5), *shared))
+        return Claim(self.rng.choice(["AtLocation", "PartOf", other.relation]), tuple(shared))
 
     def _retold(self, story: Sequence[str], candidates: list[str]) -> list[str]:
         told = [passage for passage in passages(story, candidates) if candidates[0] in passage] or [(candidates[0],)]
@@ -130,13 +134,13 @@ class Writer:
         place = passage.index(candidates[0])
         before, after = (
             [
-                self._reworded(word) if not _is_stop_word(word) and self._happens(0.3) else word
+                self._reworded(word) if not _is_stop_word(word) and self._happens(0.4) else word
                 for word in side
                 if word not in candidates and (_is_stop_word(word) or self._happens(0.75))
             ]
             for side in (passage[max(place - 6, 0) : place], passage[place + 1 : place + 7])
         )
-        return [*after, *before, BLANK] if self._happens(0.3) else [*before, BLANK, *after]
+        return self._around_blank(_content(before + after)[:4], [])
 
     def _around_blank(self, clue: Sequence[str], story_words: list[str]) -> list[str]:
         "A clue on one side of the blank, among words that have no bearing."
@@ -144,8 +148,44 @@ class Writer:
         parts = [["the", BLANK], list(clue)]
         return [*idle, *(word for part in self.rng.sample(parts, 2) for word in part), *self._others(2)]
 
+    def _told(self, claim: Claim, question: list[str], answer: str, rivals: list[str]) -> list[Fact]:
+        "The answer's fact shares the question's verb, or else a thing. Those of its rivals share less."
+        verb = _lemma(_content(claim.words)[0])
+        if claim.relation in ACTIONS and self._happens(0.6):
+            deciding = self.rng.choice(self.claims.by_first[verb]) if self._happens(0.5) else claim
+            weaker = [self._look_alike(claim, question) for _ in rivals]
+        else:
+            deciding = self._look_alike(claim, question) if self._happens(0.5) else claim
+            shared = set(_content(deciding.words)) & set(question)
+            deciding = deciding if shared else claim
+            weaker = [self._loosely_like(self._claim(), question) for _ in rivals]
+        others = [self._fact(rival, one) for rival, one in zip(rivals, weaker, strict=True) if self._happens(0.6)]
+        return [self._fact(answer, deciding), *others]
+
+    def _loosely_like(self, claim: Claim, question: list[str]) -> Claim:
+        "A claim whose last word is linked with one of the question's."
+        return Claim(claim.relation, (*claim.words[:-1], self._reworded(self.rng.choice(_content(question)))))
+
+    def _idle_facts(self, candidates: Sequence[str], facts: list[Fact]) -> list[Fact]:
+        "Enough random facts that their number says nothing of the answer."
+        wanted = {
+            one: self.rng.choice([1, 1, 1, 2, 4]) - sum(one in f.subject.split() for f in facts) for one in candidates
+        }
+        return [self._fact(candidate, self._claim()) for candidate in candidates for _ in range(wanted[candidate])]
+
+    def _continued(self) -> tuple[Cloze, list[Fact]]:
+        asked, row = self.asked, self.rng.randrange(len(self.asked))
+        story, question = (asked.spelled(asked.span(window[row])) for window in (asked.story, asked.question))
+        nouns = asked.spelled(asked.candidates[row])
+        answer = nouns[asked.answer[row]]
+        candidates = tuple(sorted({answer, *self.rng.sample(nouns, 4)}))
+        facts = self._idle_facts([candidate.lower() for candidate in candidates], [])
+        return Cloze((story,), question, candidates, answer, "continued"), facts
+
     def write(self, kind: str) -> tuple[Cloze, list[Fact]]:
         "A question, and its facts."
+        if kind == "continued":
+            return self._continued()
         story, candidates = self._story()
         answer, *rivals = candidates
         words, claim = [word for sentence in story for word in sentence], self._claim()
@@ -161,15 +201,8 @@ class Writer:
         elif kind == "reworded":
             facts.append(self._fact(answer, claim))
         elif kind == "told":
-            same_verb = claim.relation in ACTIONS and self._happens(0.5)
-            facts.append(
-                self._fact(answer, self.rng.choice(self.claims.by_first[_lemma(own[0])]) if same_verb else claim)
-            )
-            if claim.relation in ACTIONS:
-                facts += [self._fact(one, self._look_alike(claim, question)) for one in rivals if self._happens(0.7)]
-        for candidate in candidates:
-            told = sum(candidate in fact.subject.split() for fact in facts)
-            facts += [self._fact(candidate, self._claim()) for _ in range(self.rng.choice([1, 1, 1, 2, 4]) - told)]
+            facts += self._told(claim, question, answer, rivals)
+        facts += self._idle_facts(candidates, facts)
         return Cloze(story, (*question, "."), tuple(sorted(candidates)), answer, kind), facts
 
 

@@ -60,7 +60,7 @@ class Matcher(nn.Module):
         votes = len(compared.question)
         return summed(compared.sign * support, compared.vote, votes) / (1 + summed(total, compared.vote, votes))
 
-# %% ../../nbs/cloze/34_matcher.ipynb #ffe4d4cb
+# %% ../../nbs/cloze/34_matcher.ipynb #33bc9c9a
 MATCHERS_VERSION = 1
 
 
@@ -70,6 +70,16 @@ class Matchers(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.facts, self.passages = Matcher(), Matcher()
+        self.log_length = nn.Parameter(torch.tensor(5.0))
+
+    def trust(self, lengths: Tensor) -> Tensor:
+        "The AS Reader's share in reading stories of these lengths."
+        return lengths / (lengths + self.log_length.exp())
+
+    def passage_votes(self, compared: Comparison, trust: Tensor) -> Tensor:
+        "The vote of each passage."
+        votes: Tensor = (1 - trust[compared.question]) * self.passages.strength * self.passages(compared)
+        return votes
 
     def save(self, path: Path) -> None:
         "Write the weights."

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['Examples', 'fit_matchers']
 
-# %% ../../nbs/cloze/36_matcher_training.ipynb #6a2f00b7
+# %% ../../nbs/cloze/36_matcher_training.ipynb #c938e4bd
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .batches import Batcher
 from .checkpoints import Trained
-from .comparing import Comparer, Comparison
+from .comparing import Comparer
 from .dataset import Split
-from .matcher import Matcher, Matchers, by_candidate
+from .matcher import Matchers, by_candidate
 from .meanings import Meanings
 from .passages import with_passages
 from .scoring import probabilities
 
-# %% ../../nbs/cloze/36_matcher_training.ipynb #67020a40
+# %% ../../nbs/cloze/36_matcher_training.ipynb #4833cabd
 _PIECE = 1000  # questions that are compared at once, and that make one step
 
 
@@ -29,19 +29,21 @@ class Examples:
     def __init__(self, made: Split, story: Trained, meanings: Meanings) -> None:
         cpu, asked = torch.device("cpu"), made.questions
         scores = probabilities(story.reader, Batcher(Split.bare(asked), story.vocabulary, cpu))["full"]
-        self.story, self.answer = torch.from_numpy(scores).log(), torch.from_numpy(asked.answer).long()
+        self.story = torch.from_numpy(scores).clamp(min=1e-30).log()
+        self.padding, self.lengths = torch.from_numpy(asked.candidates < 0), torch.tensor(asked.story[:, 1])
+        self.answer = torch.tensor(asked.answer).long()
         self.pieces = np.array_split(np.arange(len(made)), -(-len(made) // _PIECE))
         comparers = [Comparer(split, meanings, cpu) for split in (made, with_passages(asked))]
         self.compared = [[comparer(rows) for comparer in comparers] for rows in self.pieces]
 
     def logits(self, matchers: Matchers, piece: int) -> Tensor:  # (questions, candidates)
         "The logits of one piece."
-        story, (facts, passages) = self.story[self.pieces[piece]], self.compared[piece]
-
-        def votes(matcher: Matcher, compared: Comparison) -> Tensor:
-            return by_candidate(matcher.strength * matcher(compared), compared, story.shape)
-
-        return story + votes(matchers.facts, facts) + votes(matchers.passages, passages)
+        rows, (facts, passages) = self.pieces[piece], self.compared[piece]
+        trust = matchers.trust(self.lengths[rows])
+        logits = trust[:, None] * self.story[rows]
+        logits = logits + by_candidate(matchers.facts.strength * matchers.facts(facts), facts, logits.shape)
+        logits = logits + by_candidate(matchers.passage_votes(passages, trust), passages, logits.shape)
+        return logits.masked_fill(self.padding[rows], -torch.inf)
 
     def right(self, matchers: Matchers) -> Tensor:
         "Whether each question is answered correctly."

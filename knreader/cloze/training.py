@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['SAVE_EVERY', 'first_reader', 'precision_of', 'Learner', 'Progress', 'training_batcher', 'Paused', 'fit']
 
-# %% ../../nbs/cloze/10_training.ipynb #2b70e6f2
+# %% ../../nbs/cloze/10_training.ipynb #435d16bf
 import math
 import time
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -127,26 +128,28 @@ def _validate(reader: ASReader, valid: Batcher, summed_loss: float, progress: Pr
 class Paused(Exception):
     "The time allowed ran out. The run is saved, and the same call carries on with it."
 
-# %% ../../nbs/cloze/10_training.ipynb #d3de82a4
+# %% ../../nbs/cloze/10_training.ipynb #935c53e2
 def fit(
     config: Config,
     dataset: Dataset,
     device: torch.device,
     resume: Path | None = None,  # where to keep the unfinished run
     deadline: float = math.inf,  # by `time.monotonic`
+    start: Trained | None = None,  # a reader to go on from; its words are not renamed
 ) -> tuple[Trained, Progress]:
     "Train a reader."
     with torch.random.fork_rng([device] if device.type == "cuda" else []), ExitStack() as stack:
         stack.callback(release_memory)
-        vocabulary = training_vocabulary(dataset)
-        reader = first_reader(config, vocabulary, dataset.vectors)
+        vocabulary = start.vocabulary if start else training_vocabulary(dataset)
+        reader = start.reader if start else first_reader(config, vocabulary, dataset.vectors)
         learner = Learner(reader, config, device)
         best, restored = restore_state(resume, reader, learner.optimizer, asdict(Progress(dataset.fingerprint)))
         progress = Progress(**restored)
         if progress.seen:
             say_progress(f"Resuming after {progress.seen:,} questions.")
-        train = training_batcher(config, dataset.splits["train"], vocabulary, device)
-        valid = Batcher(dataset.splits["valid"], vocabulary, device)
+        batcher = reader.batcher if start else partial(training_batcher, config)
+        train = batcher(dataset.splits["train"], vocabulary, device)
+        valid = reader.batcher(dataset.splits["valid"], vocabulary, device)
         batches = training_rows(train.split.questions.story, config.seed, config.batch, progress.seen)
         advance = stack.enter_context(
             bar(f"{config.model}, seed {config.seed}", config.budget, "questions", progress.seen)

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['BLANKS', 'Question', 'Prediction', 'Answerer']
 
-# %% ../../nbs/core/09_answering.ipynb #2f4f8edd
+# %% ../../nbs/core/09_answering.ipynb #1ffe75d2
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from .cache import Array
+from .files import InputError
 
 # %% ../../nbs/core/09_answering.ipynb #ee2017b5
 BLANKS = re.compile(r"_{2,}|\[mask\]|(?<![^\W_])x{5}(?![^\W_])", re.I)  # CBT writes XXXXX
@@ -38,7 +39,7 @@ class Question:
         "Whether it is a cloze question."
         return bool(BLANKS.search(self.question))
 
-# %% ../../nbs/core/09_answering.ipynb #d92a9211
+# %% ../../nbs/core/09_answering.ipynb #9e63bf19
 class Prediction(NamedTuple):
     "A reader's reply to one question."
 
@@ -55,3 +56,7 @@ class Answerer(ABC):
     @abstractmethod
     def predict(self, questions: Sequence[Question], kb: Path | None = None) -> list[Prediction]:
         "Answer some questions, with a table of facts if one is given."
+
+    def with_strength(self, strength: float) -> Self:
+        "The same reader, with its facts given this strength."
+        raise InputError("only the facts of fact-reader have a strength; leave it out, or choose that model")

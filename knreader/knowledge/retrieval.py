@@ -74,7 +74,7 @@ class Index:
             self._entries[number] = rows, held, lengths.cumsum() - lengths
         return self._entries[number]
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #563050b1
+# %% ../../nbs/knowledge/04_retrieval.ipynb #8adcda70
 def _choose(index: Index, level: Array, candidates: list[int], share: int) -> dict[int, tuple[int, int]]:
     "The weight and the candidate of each chosen fact, in order. `level` is the weight of each lemma."
     chosen: dict[int, tuple[int, int]] = {}
@@ -100,7 +100,7 @@ def retrieve(questions: Questions, facts: Facts, size: int, first: str = "candid
     counts = np.where([is_stop_word(word) for word in questions.words], len(index.lemmas), number)
     level = np.zeros(len(index.lemmas) + 2, dtype=np.int8)  # the last place stays 0, for the -1 of `entry`
     shape = len(questions), min(size, len(facts))
-    rows, weights, columns = (np.full(shape, -1, dtype=dtype) for dtype in (np.int32, np.int8, np.int8))
+    rows, weights, columns = (np.full(shape, -1, dtype=dtype) for dtype in (np.int32, np.int8, np.int16))
     for n in counted(range(len(questions)), "Retrieving facts", len(questions), "questions"):
         candidates = number[questions.candidates[n][questions.candidates[n] >= 0]]
         story, question = (counts[questions.span(window[n])] for window in (questions.story, questions.question))
