@@ -33,7 +33,7 @@ from .data.fetching import download_all
 from .data.sample import SAMPLE_NOTICE
 from .knowledge.facts import SOURCES
 
-# %% ../nbs/cli.ipynb #a54dc308
+# %% ../nbs/cli.ipynb #4c9ad9d2
 Output = tuple[dict[str, Any], str]
 FILE = click.Path(path_type=Path, readable=False)
 
@@ -77,6 +77,11 @@ def _one_of(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 
 
+_fact_strength = click.option(
+    "--fact-strength",
+    type=float,
+    help="For fact-reader: the most that a fact adds to the log-odds. High for your own facts, low for ConceptNet.",
+)
 _device = click.option("--device", type=_one_of("auto", "cpu", "cuda"), default="auto", help="Where to compute.")
 
 
@@ -204,7 +209,7 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
         say(too_few if size < len(words) else "No fact holds any of the candidates.")
     return {"facts": found}, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #019d4bf4
+# %% ../nbs/cli.ipynb #45c3bf40
 @knreader.command()
 @click.argument("story", type=FILE, required=False)
 @click.option(
@@ -212,8 +217,9 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
 )
 @click.option("--candidates", help="Words of the story that may fill the blank, between commas; proposed if left out.")
 @click.option("--option", "options", multiple=True, help="One answer of a multiple-choice question. Give two or more.")
-@click.option("--model", help="as-reader, knreader, lm, as-rte, pretrained, a baseline, or a run's path.")
+@click.option("--model", help="fact-reader, as-reader, knreader, lm, as-rte, pretrained, a baseline, or a run's path.")
 @click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
+@_fact_strength
 @click.option("--html", callback=_new_file, help="Also write the answer and its evidence as one page.")
 @_prints
 def ask(
@@ -223,6 +229,7 @@ def ask(
     options: tuple[str, ...],
     model: str | None,
     kb: Path | None,
+    fact_strength: float | None,
     html: Path | None,
 ) -> Output:
     "Answer a question about a story, with evidence. STORY is a text file, or - for standard input."
@@ -232,7 +239,9 @@ def ask(
         raise InputError("give the file of a STORY; only a question with --option and --kb can do without one")
     if html and html.exists() and any(given and given.exists() and html.samefile(given) for given in (story, kb)):
         raise InputError(f"{html}: this is one of the inputs; write the page to another file")
-    found = answer(story, question, candidates, options=options or None, model=model, kb=kb)
+    found = answer(
+        story, question, candidates, options=options or None, model=model, kb=kb, fact_strength=fact_strength
+    )
     if html:
         found.save(html)
     return asdict(found), str(found)
@@ -312,22 +321,24 @@ def runs(published: bool) -> Output:
     )
     return {"runs": json.loads(found.to_json(orient="records", double_precision=15))}, words
 
-# %% ../nbs/cli.ipynb #7af54f70
+# %% ../nbs/cli.ipynb #2e6fcda1
 @knreader.command()
 @click.argument("file", type=FILE)
 @click.option(
     "--model",
     required=True,
-    help="as-reader, knreader, frequency, lm; as-rte, sliding-window, window-distance, pretrained; or a run's path.",
+    help="fact-reader, as-reader, knreader, frequency, lm; as-rte, sliding-window, window-distance, pretrained; "
+    "or a run's path.",
 )
 @click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
+@_fact_strength
 @_device
 @_prints
-def evaluate(file: Path, model: str, kb: Path | None, device: str) -> Output:
+def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | None, device: str) -> Output:
     "Answer the questions of a file: JSON Lines, CSV, Parquet, or in CBT's or MCTest's format."
     from knreader.answers import evaluation
 
-    found = evaluation.evaluate(file, model, kb, device)
+    found = evaluation.evaluate(file, model, kb, device, fact_strength=fact_strength)
     if found["accuracy"] is None:
         return found, "\n".join(f"{row['id']}\t{row['prediction']}" for row in found["rows"])
     answered, (low, high) = sum(row["answer"] is not None for row in found["rows"]), found["interval"]

@@ -47,7 +47,12 @@ def test_without_facts_the_as_reader_answers_and_says_how_to_get_them(cli):
 
 def test_conceptnet_is_used_when_it_is_there():
     Path("data/conceptnet_en.tsv").write_text(FACTS)
-    assert ask(STORY, QUESTION, CANDIDATES) == ask(STORY, QUESTION, CANDIDATES, kb="facts.csv")
+    usual, own = (ask(STORY, QUESTION, CANDIDATES, kb=kb).evidence for kb in (None, "facts.csv"))
+    assert usual["model"] == own["model"] == "fact-reader" and len(usual["facts"]) == len(own["facts"]) == 4
+    assert own["strength"] > 3 * usual["strength"]
+    assert ask(STORY, QUESTION, CANDIDATES, model="knreader") == ask(
+        STORY, QUESTION, CANDIDATES, model="knreader", kb="facts.csv"
+    )
 
 
 def test_a_cold_start_compiles_nothing_and_loads_no_tagger(monkeypatch, tmp_path):
@@ -59,17 +64,18 @@ def test_a_cold_start_compiles_nothing_and_loads_no_tagger(monkeypatch, tmp_path
     assert not (tmp_path / "cold" / "kernels").exists()
 
 
-@pytest.mark.parametrize("model", SHIPPED)
+@pytest.mark.parametrize("model", [*SHIPPED, "fact-reader"])
 def test_ask_agrees_with_evaluate(cli, model):
-    kb = ["--kb", "facts.csv"] if model == "knreader" else []
+    kb = [] if model == "as-reader" else ["--kb", "facts.csv"]
     for question in ["the XXXXX laid an egg .", "the XXXXX barked .", "they went into the XXXXX ."]:
         Path("one.txt").write_text(f"1 {' '.join(tokenize(STORY))}\n2 {question}\then\t\tbarn|dog|fox|hen\n")
         [predicted] = json.loads(cli("evaluate", "one.txt", "--model", model, *kb, "--json").out)["predictions"]
         assert ask(STORY, question, CANDIDATES, model=model, kb=kb[1] if kb else None).answer == predicted
 
 
-def test_removing_a_fact_equals_leaving_it_out_of_the_table():
-    found = ask(STORY, QUESTION, CANDIDATES, kb="facts.csv")
+@pytest.mark.parametrize("model", ["knreader", "fact-reader"])
+def test_removing_a_fact_equals_leaving_it_out_of_the_table(model):
+    found = ask(STORY, QUESTION, CANDIDATES, model=model, kb="facts.csv")
     assert len(found.evidence["facts"]) == 4 and any(
         abs(f["removed"]["change"]) > 1e-4 for f in found.evidence["facts"]
     )
@@ -77,7 +83,7 @@ def test_removing_a_fact_equals_leaving_it_out_of_the_table():
     for trial, start in [*trials, (found.evidence["no_facts"], "")]:
         kept = [line for line in FACTS.splitlines() if not line.startswith(start)]
         Path("fewer.csv").write_text("\n".join([*kept, "owl,AtLocation,oak"]))
-        again = ask(STORY, QUESTION, CANDIDATES, kb="fewer.csv")
+        again = ask(STORY, QUESTION, CANDIDATES, model=model, kb="fewer.csv")
         assert trial["answer"] == again.answer
         assert trial["change"] == pytest.approx(again.scores[found.answer] - found.scores[found.answer], abs=1e-5)
 
@@ -165,7 +171,7 @@ def test_bad_files_are_named(cli):
 def test_strange_words_and_relations_get_a_warning(cli):
     assert "unknown" not in asked(cli, "--kb", "facts.csv").err
     Path("odd.csv").write_text("hen,Outwits,fox\n")
-    assert "unknown to the reader: Outwits" in asked(cli, "--kb", "odd.csv").err
+    assert "unknown to the reader: Outwits" in asked(cli, "--kb", "odd.csv", "--model", "knreader").err
     Path("german.txt").write_text("Gestern schlich ein hungriger Fuchs durch unseren Hühnerstall.")
     assert "words are unknown" in asked(cli, story="german.txt").err
 

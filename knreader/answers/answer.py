@@ -14,8 +14,9 @@ from typing import Any
 from ..core.files import write_text
 from ..knowledge.sentences import fact_line
 
-# %% ../../nbs/answers/02_answer.ipynb #f8c69475
+# %% ../../nbs/answers/02_answer.ipynb #05055c9f
 Grid = tuple[str, list[list[str]]]  # a caption, and rows under a header
+_WORTH_SHOWING = 0.2  # a smaller vote moves no probability by more than five points
 
 
 def _moved(effect: dict[str, Any], answer: str) -> str:
@@ -29,7 +30,38 @@ def _choice_facts(answer: str, evidence: dict[str, Any]) -> Grid:
     return "The facts", [*rows, [f"All {len(evidence['facts'])}", _moved(evidence["no_facts"], answer)]]
 
 
+def _signed(vote: float) -> str:
+    return f"{vote:+z.1f}"
+
+
+def _listed(votes: dict[str, float]) -> str:
+    return ", ".join(f"{name} {_signed(vote)}" for name, vote in votes.items())
+
+
+def _vote_grids(answer: str, scores: dict[str, float], evidence: dict[str, Any]) -> list[Grid]:
+    "The fact-reader's sums, and the votes that go into them."
+    facts, passages = evidence["facts"], evidence["passages"]
+    sums = [["Answer", "Probability", "Story", "Facts"]]
+    for one in sorted(scores, key=lambda one: (one != answer, -scores[one])):
+        from_passages, from_facts = (sum(voter["votes"].get(one, 0) for voter in own) for own in (passages, facts))
+        sums.append(
+            [one, f"{scores[one]:.1%}", _signed(evidence["story_scores"][one] + from_passages), _signed(from_facts)]
+        )
+    grids = [("Scores, and the log-odds that add up to them", sums)]
+    if facts:
+        rows = [["Fact", "Vote", f"Without it, P({answer}) moves by"]]
+        rows += [[fact_line(f), _listed(f["votes"]), _moved(f["removed"], answer)] for f in facts if f["removed"]]
+        rows.append([f"All {len(facts)}", "", _moved(evidence["no_facts"], answer)])
+        grids.append((f"The facts' votes, at a strength of {evidence['strength']:.3g}", rows))
+    if telling := [one for one in passages if max(map(abs, one["votes"].values())) >= _WORTH_SHOWING][:3]:
+        rows = [[one["text"], _listed(one["votes"])] for one in telling]
+        grids.append(("Passages that count toward the story", [["Passage", "Vote"], *rows]))
+    return grids
+
+
 def _grids(answer: str, scores: dict[str, float], evidence: dict[str, Any]) -> list[Grid]:
+    if "story_scores" in evidence:
+        return _vote_grids(answer, scores, evidence)
     ranked = sorted(scores, key=lambda one: (one != answer, -scores[one]))
     grids = [("Scores", [["Answer", "Probability"], *([one, f"{scores[one]:.1%}"] for one in ranked)])]
     if "statements" in evidence and evidence.get("facts"):

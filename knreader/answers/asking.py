@@ -18,7 +18,7 @@ from ..core.files import InputError, read_text
 from ..core.progress import say
 from ..knowledge.listed import facts_file
 
-# %% ../../nbs/answers/05_asking.ipynb #779aad39
+# %% ../../nbs/answers/05_asking.ipynb #9b1371af
 def _check_types(story: object, question: object, candidates: object, options: object, model: object) -> None:
     wanted = {
         "story": (story, str | os.PathLike | None, "a text or a Path"),
@@ -49,6 +49,7 @@ def ask(
     options: Sequence[str] | None = None,  # these make it multiple choice
     model: str | Path | None = None,  # a shipped reader, a baseline, a checkpoint, or the folder of a run
     kb: Any = None,  # facts in place of ConceptNet: a file, a list of sentences or triples, or a DataFrame
+    fact_strength: float | None = None,  # for fact-reader: the most that one fact adds to the log-odds
 ) -> Answer:
     "Answer a question about a story."
     _check_types(story, question, candidates, options, model)
@@ -58,6 +59,8 @@ def ask(
         options = _texts(options, "options")
     if options is not None and candidates is not None:
         raise InputError("give candidates for a blank or options to choose from, not both")
+    if options is not None and fact_strength is not None:
+        raise InputError("a fact strength is for a blank; leave it out of a multiple-choice question")
     if isinstance(kb, str | Path) and str(story) == str(kb) == "-":
         raise InputError("the story and the facts can't both come from standard input")
     if isinstance(story, str) and os.path.isfile(story):
@@ -69,7 +72,7 @@ def ask(
         from knreader.kernels import native
 
         with facts_file(kb) as table, native.skipped(len(typed.tokens) < 5000):
-            found = fill_blank(typed, question, candidates, str(model) if model else None, table)
+            found = fill_blank(typed, question, candidates, str(model) if model else None, table, fact_strength)
     else:
         from knreader.answers.choice import choose
 

@@ -21,7 +21,7 @@ from ..data.question_files import format_of, read_questions
 from ..knowledge.listed import facts_file
 from ..stats.intervals import accuracy_interval
 
-# %% ../../nbs/answers/07_evaluation.ipynb #b3439755
+# %% ../../nbs/answers/07_evaluation.ipynb #25d37f4a
 def _graded(questions: list[Question], predictions: list[Prediction], stories: bool) -> dict[str, Any]:
     answered = [(one, prediction) for one, prediction in zip(questions, predictions, strict=True) if one.answer >= 0]
     if not answered:
@@ -42,12 +42,15 @@ def _scores(question: Question, prediction: Prediction) -> dict[str, float]:
     return scores
 
 
-def evaluate(questions: Any, model: str | Path, kb: Any = None, device: str = "auto") -> dict[str, Any]:
+def evaluate(
+    questions: Any, model: str | Path, kb: Any = None, device: str = "auto", *, fact_strength: float | None = None
+) -> dict[str, Any]:
     "How a reader does on a file, a DataFrame or a list of dictionaries."
     asked = read_questions(questions)
     kind = "cloze" if any(question.has_blank for question in asked) else "choice"
     entry, _ = locate(str(model), kind)
     reader = load_reader(str(model), entry.asks if kind == "cloze" else kind, pick_device(device))
+    reader = reader if fact_strength is None else reader.with_strength(fact_strength)
     with facts_file(None if isinstance(kb, str) and not kb else kb) as table:
         predictions = reader.predict(asked, table)
     for note in reader.notes:

@@ -65,8 +65,8 @@ class Claims:
                 if relation in ACTIONS:
                     self.by_first[_lemma(theirs[0])].append(claim)
 
-# %% ../../nbs/cloze/35_made_questions.ipynb #e153ab5e
-KINDS = {"told": 0.3, "reworded": 0.28, "denied": 0.05, "retold": 0.25, "continued": 0.12}
+# %% ../../nbs/cloze/35_made_questions.ipynb #12368872
+KINDS = {"told": 0.4, "reworded": 0.25, "denied": 0.05, "retold": 0.2, "continued": 0.1}
 _LIGHT_VERBS = ("makes", "gives", "likes", "keeps", "helps", "knows", "lets", "gets", "needs", "lives", "goes")
 
 
@@ -75,7 +75,7 @@ class Writer:
 
     def __init__(self, claims: Claims, asked: Questions, seed: int) -> None:
         self.claims, self.asked, self.rng = claims, asked, random.Random(seed)
-        self.relations = [one for one in ACTIONS[:2] * 3 + ACTIONS[2:] + _STATES if claims.by_relation[one]]
+        self.relations = [one for one in ACTIONS[:2] * 5 + ACTIONS[2:] + _STATES if claims.by_relation[one]]
 
     def _happens(self, probability: float) -> bool:
         return self.rng.random() < probability
@@ -151,15 +151,15 @@ class Writer:
     def _told(self, claim: Claim, question: list[str], answer: str, rivals: list[str]) -> list[Fact]:
         "The answer's fact shares the question's verb, or else a thing. Those of its rivals share less."
         verb = _lemma(_content(claim.words)[0])
-        if claim.relation in ACTIONS and self._happens(0.6):
+        if claim.relation in ACTIONS and self._happens(0.85):
             deciding = self.rng.choice(self.claims.by_first[verb]) if self._happens(0.5) else claim
             weaker = [self._look_alike(claim, question) for _ in rivals]
         else:
-            deciding = self._look_alike(claim, question) if self._happens(0.5) else claim
+            deciding = self._look_alike(claim, question) if self._happens(0.4) else claim
             shared = set(_content(deciding.words)) & set(question)
             deciding = deciding if shared else claim
             weaker = [self._loosely_like(self._claim(), question) for _ in rivals]
-        others = [self._fact(rival, one) for rival, one in zip(rivals, weaker, strict=True) if self._happens(0.6)]
+        others = [self._fact(rival, one) for rival, one in zip(rivals, weaker, strict=True) if self._happens(0.7)]
         return [self._fact(answer, deciding), *others]
 
     def _loosely_like(self, claim: Claim, question: list[str]) -> Claim:

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['WEIGHTS', 'MEANINGS_VERSION', 'unit', 'Meanings', 'load_meanings', 'stem', 'Lexicon', 'look_up']
 
-# %% ../../nbs/cloze/32_meanings.ipynb #55ecb34b
+# %% ../../nbs/cloze/32_meanings.ipynb #5ecbaf12
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from pathlib import Path
 
@@ -20,9 +20,10 @@ from ..core.cache import Array, save_arrays, to_array
 from ..core.checkpoints import opened
 from ..data.lemmas import lemma
 
-# %% ../../nbs/cloze/32_meanings.ipynb #f9a06c9d
+# %% ../../nbs/cloze/32_meanings.ipynb #3eb32325
 WEIGHTS = Path(str(files("knreader"))) / "weights"
 MEANINGS_VERSION = 1
+_lemma = lru_cache(maxsize=1024)(lemma)  # each word is asked for several times in a row
 
 
 def unit(vectors: Array) -> Array:
@@ -45,7 +46,7 @@ class Meanings:
 
     def row(self, word: str) -> int:
         "The row of a word, or else of its lemma, or -1."
-        return self._rows[word] if word in self._rows else self._rows.get(lemma(word), -1)
+        return self._rows[word] if word in self._rows else self._rows.get(_lemma(word), -1)
 
     def save(self, path: Path) -> None:
         "Write the table, with 255 levels for each number of a vector."
@@ -60,14 +61,14 @@ def load_meanings(path: Path = WEIGHTS / "meanings.safetensors") -> Meanings:
     with opened(path, "meanings", MEANINGS_VERSION, "word meanings") as (header, arrays):
         return Meanings(header["words"].split(), arrays["vectors"], arrays["uses"])
 
-# %% ../../nbs/cloze/32_meanings.ipynb #2b102a28
+# %% ../../nbs/cloze/32_meanings.ipynb #c4f7e235
 def stem(word: str, meanings: Meanings) -> str:
     "What all the forms of a lower-case word share."
     if HIDDEN in word:
         return HIDDEN + word.rpartition(HIDDEN)[2]
     if meanings.row(word) >= 0:
-        return lemma(lemma(word))
-    return re.sub(r"(?<=\w{3})(ing|ed|es|s|e)$", "", lemma(word))
+        return _lemma(_lemma(word))
+    return re.sub(r"(?<=\w{3})(ing|ed|es|s|e)$", "", _lemma(word))
 
 # %% ../../nbs/cloze/32_meanings.ipynb #c5cee8ac
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_STRENGTH', 'VOTES_VERSION', 'Votes', 'Count', 'VotingAnswerer', 'save_votes']
 
-# %% ../../nbs/cloze/39_voting_answers.ipynb #a8c5dce1
+# %% ../../nbs/cloze/39_voting_answers.ipynb #fc10a8e5
 import math
 from collections.abc import Iterator
 from copy import copy
@@ -34,8 +34,8 @@ from ..core.cache import Array, group, nest, save_arrays, to_array
 from ..core.checkpoints import as_tensors, opened, weights_of
 from ..core.files import InputError
 from ..core.registry import Reader, add_reader, defaults
-from ..data.text import written
 from ..kernels.packing import upload
+from ..knowledge.sentences import fact_parts
 
 # %% ../../nbs/cloze/39_voting_answers.ipynb #d9f898da
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Count:
         "The sum."
         return sum((by_candidate(one.values, one.compared, self.story.shape) for one in self.votes), self.story)
 
-# %% ../../nbs/cloze/39_voting_answers.ipynb #fdaca2ed
+# %% ../../nbs/cloze/39_voting_answers.ipynb #63ac4e97
 MAX_STRENGTH = 1000
 
 
@@ -137,7 +137,7 @@ class VotingAnswerer(NetworkAnswerer):
             removed = without(votes) if rank < TRIED else None
             shown.append(shown_fact(split, place) | {"votes": votes, "attention": share, "removed": removed})
         cut = with_passages(split.questions)
-        texts = [written(fact.subject.replace("_", " ").split()) for fact in cut.facts]
+        texts = [fact_parts(fact)["subject"] for fact in cut.facts]
         return {
             "pointing": probabilities @ count.within[0].cpu().numpy(),
             "facts": shown,

@@ -37,8 +37,8 @@ from ..runs.records import Record
 from ..runs.workspace import Workspace, configure_here, say_if_sample
 from ..stats.results import Results
 
-# %% ../../nbs/experiments/05_compare.ipynb #ca2e492e
-_CONTROLS = {"rewired": "rewired facts", "borrowed": "another question's facts"}
+# %% ../../nbs/experiments/05_compare.ipynb #142053b4
+_CONTROLS = {"rewired": "rewired facts", "borrowed": "another question's facts", "exchanged": "another word's facts"}
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -184,13 +184,15 @@ def _prediction_row(question: Question, prediction: Prediction) -> dict[str, Any
         "correct": prediction.option == question.answer,
     }
 
-# %% ../../nbs/experiments/05_compare.ipynb #8ab8a668
+# %% ../../nbs/experiments/05_compare.ipynb #c68d70fa
 def compare(
     models: str | Sequence[str],  # the first is the baseline
     seeds: int | Sequence[int] = 3,  # how many, or which
     preset: str = "auto",
     *,
-    controls: bool | str | Sequence[str] = False,  # True for rewired facts; or `rewired`, `borrowed`, or both
+    controls: bool
+    | str
+    | Sequence[str] = False,  # True for rewired facts; or any of `rewired`, `borrowed`, `exchanged`
     questions: Any = None,  # a file, a folder, a DataFrame, a list of dictionaries, or a dictionary of splits
     kb: Any = None,  # facts in place of ConceptNet: a file, a list of sentences or triples, or a DataFrame
     test: bool = False,

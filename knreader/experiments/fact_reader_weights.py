@@ -53,7 +53,7 @@ def _other_facts() -> Facts:
     facts = load_facts(fact_source("auto").paths[0], whole=False)
     return facts.take(np.flatnonzero(~shown_in_manual(facts)))
 
-# %% ../../nbs/experiments/19_fact_reader_weights.ipynb #d008a914
+# %% ../../nbs/experiments/19_fact_reader_weights.ipynb #2baacb54
 def write_meanings(folder: Path = WEIGHTS) -> None:
     "Step 1: the word meanings."
     books = (without_licence(read_text(path)).lower() for path in book_files("train"))
@@ -73,9 +73,12 @@ def write_matchers(folder: Path = WEIGHTS) -> None:
 
 def write_votes(folder: Path = WEIGHTS) -> None:
     "Step 3: the hints and ConceptNet's strength, from common nouns and names together."
-    config = configure("cpu", model="fact-reader", task="both")
+    config = configure("cpu", model="fact-reader", task="both", budget=153_600)
     splits = {}
-    for name, share in {"train": 0.3, "valid": 1}.items():  # the budget is then about two passes
+    for name, share in {
+        "train": 0.3,
+        "valid": 1,
+    }.items():  # the votes see half the budget, which is then about one pass
         asked = reduce(join_questions, [load_questions(task, name, reach=config.reach)[0] for task in ("CN", "NE")])
         split = with_facts(
             thinned(Split.bare(asked), share, config.seed).questions, fact_source("auto").paths[0], config

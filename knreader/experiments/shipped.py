@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GUIDES', 'EXPERIMENT', 'guide_scores', 'measure_shipped', 'shipped_table', 'removal_table']
 
-# %% ../../nbs/experiments/17_shipped.ipynb #878773ac
+# %% ../../nbs/experiments/17_shipped.ipynb #eed1f38a
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -26,6 +26,7 @@ from ..core.progress import counted
 from ..data.questions import Questions
 from ..data.sources import fact_source, resolve
 from ..data.splits import load_questions
+from .shipped_votes import votes_table
 from ..reporting.experiment import Experiment
 from ..reporting.tables import Table
 from ..stats.intervals import estimate
@@ -112,7 +113,7 @@ def measure_shipped(data: str, device: torch.device) -> dict[str, Any]:
                     cells |= _proposals(reader, asked.take(np.arange(0, len(asked), -(-len(asked) // 2000))))
     return found
 
-# %% ../../nbs/experiments/17_shipped.ipynb #f7398254
+# %% ../../nbs/experiments/17_shipped.ipynb #abfc5568
 def _cells(values: dict[str, Any]) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for name, value in values.items():
@@ -156,5 +157,8 @@ def removal_table(measured: dict[str, Any]) -> Table:
     return Table("removal", "Does attention show which facts matter?", rows, f"{note} {_source(measured)}")
 
 
-_MEASURED = {"shipped": lambda measured: [shipped_table(measured), removal_table(measured)]}
+_MEASURED: dict[str, Any] = {
+    "shipped": lambda measured: [shipped_table(measured), removal_table(measured)],
+    "shipped_votes": votes_table,
+}
 EXPERIMENT = Experiment("shipped", "The shipped cloze readers", measured=_MEASURED, group="cloze", order=2)
