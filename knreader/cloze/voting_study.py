@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VOTING', 'with_story', 'fit_votes']
 
-# %% ../../nbs/cloze/38_voting_study.ipynb #f432d75b
+# %% ../../nbs/cloze/38_voting_study.ipynb #6ab743e2
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from .additions import new_reader
-from .checkpoints import Trained, load_checkpoint, save_checkpoint
+from .checkpoints import Trained, load_checkpoint
 from .config import Config, configure
 from .dataset import Dataset, Split
 from .fact_reader import FactReader
@@ -21,8 +21,8 @@ from .matcher import load_matchers
 from .meanings import WEIGHTS
 from .prepare import provenance
 from .scoring import correctness
-from .study import CLOZE, run_dataset
-from .training import Progress, fit, precision_of
+from .study import CLOZE, keep_trained, run_dataset
+from .training import Progress, fit
 from ..core.cache import digest
 from ..core.scores import Scores
 from ..core.studies import Cases, Provenance, Run
@@ -52,7 +52,7 @@ def fit_votes(
     shorter = replace(config, budget=-(-config.budget // 2))
     return fit(shorter, dataset, device, resume, deadline, start=with_story(config, story))
 
-# %% ../../nbs/cloze/38_voting_study.ipynb #434effa2
+# %% ../../nbs/cloze/38_voting_study.ipynb #03b320aa
 def _provenance(config: Config) -> Provenance:
     kinds, origins = provenance(config)
     return kinds, origins | {"matchers": digest(WEIGHTS / "meanings.safetensors", WEIGHTS / "matchers.safetensors")}
@@ -61,15 +61,10 @@ def _provenance(config: Config) -> Provenance:
 def _train(run: Run) -> None:
     story = run.prerequisite(configure(**run.config.stored() | {"model": "as-reader"}))
     dataset = run_dataset(run)
-    run.machine["precision"] = precision_of(run.config, run.device)
     trained, progress = fit_votes(run.config, dataset, load_checkpoint(story), run.device, run.resume, run.deadline)
-    save_checkpoint(run.checkpoint, trained)
-    run.data["questions"] = {name: len(split) for name, split in dataset.splits.items()}
-    run.data["fingerprint"] = dataset.fingerprint
+    keep_trained(run, trained, progress)
     assert isinstance(trained.reader, FactReader)
-    run.training |= {"seconds": round(progress.seconds, 1), "seen": progress.seen, "curve": progress.curve}
-    run.training |= {"best": progress.best(), "story": story.parent.name}
-    run.training["strength"] = round(trained.reader.strength().item(), 3)
+    run.training |= {"story": story.parent.name, "strength": round(trained.reader.strength().item(), 3)}
 
 
 def _score(run: Run, split: str) -> tuple[Scores, Cases]:
