@@ -22,9 +22,7 @@ SAVED = {
     "both headers": f"{HEADER}{SMALL_PRINT}{HEADER}{START}{STORY}",
     "small print at the end": f"{HEADER}{START}{STORY}{END}{SMALL_PRINT}",
     "pictures": STORY.replace(".\n", ".\n\n[Illustration: She looked\ndown [again].]\n\n"),
-    "footnotes and pages": STORY.replace(" key", "[Pg 7] key[2] [Footnote: Iron.]").replace(
-        " well ", " <i>well</i> "
-    ),
+    "footnotes and pages": STORY.replace(" key", "[Pg 7] key[2] [Footnote: Iron.]").replace(" well ", " <i>well</i> "),
     "unseen marks": STORY.replace("key", "k\u00ade\u200by").replace("fi", "\ufb01").replace("-", "\u2011") + "\x1a",
     "wrapped within words": STORY.replace("well-oiled", "well-\noiled").replace("key", "k\u00ad\ney"),
 }

@@ -68,7 +68,7 @@ def _given(candidates: str | Iterable[str], story: Typed) -> dict[str, str]:
         raise InputError("give at least two candidates, between commas")
     return found
 
-# %% ../../nbs/answers/03_cloze.ipynb #022a437b
+# %% ../../nbs/answers/03_cloze.ipynb #04f6c67b
 PROPOSED = 10
 
 
@@ -86,7 +86,7 @@ def _packed(tokens: Sequence[str], question: Sentence, candidates: Iterable[str]
 def _with_memory(config: Config, asked: Questions, table: Path, own: bool) -> Split:
     words = asked.spelled(asked.candidates[0])
     facts = facts_about(words, table, "all" if own else config.source, whole=own)
-    memory, _, _ = retrieve(asked, facts, max(config.facts, len(words)), config.retrieval)
+    memory, _, _ = retrieve(asked, facts, max(config.facts, len(words)), config.retrieval, own)
     return with_phrases_joined(Split(asked, facts, memory).compact())
 
 

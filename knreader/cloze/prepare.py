@@ -83,7 +83,7 @@ def _borrowed_control(split: Split) -> Split:
         )
     return spoiled
 
-# %% ../../nbs/cloze/03_prepare.ipynb #b45bb497
+# %% ../../nbs/cloze/03_prepare.ipynb #164f807a
 def with_facts(
     questions: Questions, table: Path | None, config: Config, keep: bool = True, whole: bool = False
 ) -> Split:
@@ -98,13 +98,14 @@ def with_facts(
         if config.control == "exchanged":
             split = exchanged(questions, facts, config.facts, config.retrieval)
         else:
-            split = Split(questions, facts, retrieve(questions, facts, config.facts, config.retrieval)[0]).compact()
+            memory, _, _ = retrieve(questions, facts, config.facts, config.retrieval, own=whole)
+            split = Split(questions, facts, memory).compact()
         return split.facts.to_arrays() | {"memory": split.memory}
 
     if keep:
         order = [] if config.retrieval == Config.retrieval else [config.retrieval]
         settings = whole, config.source, config.facts, "exchanged" if config.control == "exchanged" else rewired, *order
-        key = digest(2, version("simplemma"), checksum(questions.to_arrays()), table, *settings)
+        key = digest(3 if whole else 2, version("simplemma"), checksum(questions.to_arrays()), table, *settings)
         arrays = cached("memories", key, make)
     else:
         arrays = make()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['facts_about']
 
-# %% ../../nbs/knowledge/06_fact_index.ipynb #24cce508
+# %% ../../nbs/knowledge/06_fact_index.ipynb #fafa5714
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -14,12 +14,12 @@ import numpy as np
 
 from ..core.cache import Arrays, cached, digest, from_array
 from ..core.progress import say
-from ..data.lemmas import lemma
+from ..data.lemmas import lemma, other_numbers
 from .facts import WORTH_CACHING, Facts, select
 from .retrieval import Index
 from .tables import load_facts, say_notes, stored_facts
 
-# %% ../../nbs/knowledge/06_fact_index.ipynb #4ae18b04
+# %% ../../nbs/knowledge/06_fact_index.ipynb #57e4a365
 def _indexed(path: Path, source: str, whole: bool) -> Arrays:
     def make() -> Arrays:
         stored = stored_facts(path, whole)
@@ -41,6 +41,7 @@ def facts_about(words: Iterable[str], path: Path, source: str = "all", whole: bo
     arrays = _indexed(path, source, whole)
     say_notes(path, arrays)
     wanted = {part for word in words for part in lemma(word).split("_")}
+    wanted |= {form for word in wanted for form in other_numbers(word)}
     rows, bounds = arrays["rows"], arrays["bounds"]
     parts = [rows[bounds[n] : bounds[n + 1]] for n, one in enumerate(from_array(arrays["lemmas"])) if one in wanted]
     return Facts.from_arrays(arrays).take(np.unique(np.concatenate([rows[:0], *parts])))

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Index', 'retrieve']
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #45400123
+# %% ../../nbs/knowledge/04_retrieval.ipynb #95865aae
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import count
 
@@ -15,12 +15,12 @@ import numpy as np
 
 from ..core.cache import Array, Arrays, to_array
 from ..core.progress import counted
-from ..data.lemmas import is_stop_word, lemma
+from ..data.lemmas import is_stop_word, lemma, other_numbers
 from ..data.questions import Questions, ranges
 from .facts import Facts
 from .phrases import phrases_among
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #2b691191
+# %% ../../nbs/knowledge/04_retrieval.ipynb #aaa3b8da
 def _with_phrases(nodes: list[list[str]], phrases: Sequence[str]) -> list[list[str]]:
     "The words of each node, and then the phrases among them."
     lemma_of, wanted = cache(lemma), set(map(lemma, phrases))
@@ -35,12 +35,13 @@ def _with_phrases(nodes: list[list[str]], phrases: Sequence[str]) -> list[list[s
 class Index:
     "Which facts hold which lemma."
 
-    def __init__(self, facts: Facts, phrases: Sequence[str] = ()) -> None:
+    def __init__(self, facts: Facts, phrases: Sequence[str] = (), same: Mapping[str, str] | None = None) -> None:
         numbers: dict[str, int] = defaultdict(count().__next__)
         split = [node.split() for node in facts.nodes]
         if phrases:
             split = _with_phrases(split, phrases)
-        of_word = {word: numbers[lemma(word)] for word in dict.fromkeys(word for words in split for word in words)}
+        lemmas = {word: lemma(word) for word in dict.fromkeys(word for words in split for word in words)}
+        of_word = {word: numbers[(same or {}).get(one, one)] for word, one in lemmas.items()}
         self.lemmas = dict(numbers)
         self._length = np.array([len(words) for words in split], dtype=np.int64)
         self._start = self._length.cumsum() - self._length
@@ -74,7 +75,7 @@ class Index:
             self._entries[number] = rows, held, lengths.cumsum() - lengths
         return self._entries[number]
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #8adcda70
+# %% ../../nbs/knowledge/04_retrieval.ipynb #7287e864
 def _choose(index: Index, level: Array, candidates: list[int], share: int) -> dict[int, tuple[int, int]]:
     "The weight and the candidate of each chosen fact, in order. `level` is the weight of each lemma."
     chosen: dict[int, tuple[int, int]] = {}
@@ -93,9 +94,18 @@ def _choose(index: Index, level: Array, candidates: list[int], share: int) -> di
     return chosen
 
 
-def retrieve(questions: Questions, facts: Facts, size: int, first: str = "candidates") -> tuple[Array, Array, Array]:
+def retrieve(
+    questions: Questions,
+    facts: Facts,
+    size: int,
+    first: str = "candidates",
+    own: bool = False,  # whether the table is a user's, whose terms may be in no dictionary
+) -> tuple[Array, Array, Array]:
     "Each question's facts as rows of `facts`, their weights, and their candidates. All are padded with -1."
-    index = Index(facts, phrases_among(questions.spelled(np.unique(questions.candidates))))
+    words = questions.spelled(np.unique(questions.candidates))
+    terms = set(map(lemma, words)) if own else set()
+    same = {form: term for term in sorted(terms) for form in other_numbers(term) - terms}
+    index = Index(facts, phrases_among(words), same)
     number = np.array([index.number(word) for word in questions.words])
     counts = np.where([is_stop_word(word) for word in questions.words], len(index.lemmas), number)
     level = np.zeros(len(index.lemmas) + 2, dtype=np.int8)  # the last place stays 0, for the -1 of `entry`
