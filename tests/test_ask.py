@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knreader.answers.typed import spans_of, tidy
+from knreader.api import evaluate
 from knreader.ask import ask
 from knreader.cloze.readers import SHIPPED
 from knreader.core.cache import load_arrays, save_arrays, to_array
@@ -198,7 +199,7 @@ def test_markup_stays_text_in_the_page(cli, choice):
     more = ["--option", markup, "--option", "hen"] if choice else ["--candidates", CANDIDATES, "--kb", "facts.tsv"]
     done = asked(cli, *more, "--html", "page.html", question=f"{QUESTION} {markup}")
     page = Page(Path("page.html").read_text(encoding="utf-8"))
-    assert done.status == 0 and "mark" in page.tags and "".join(page.texts).count(markup) >= 3
+    assert done.status == 0 and "title" in page.attributes and "".join(page.texts).count(markup) >= 3
     assert not {"script", "img", "link"} & page.tags and not {"src", "href"} & page.attributes
     assert all(text in ("$", "\\") or not {"$", "\\", "\x1b"} & set(text) for text in page.texts)
 
@@ -256,3 +257,23 @@ def test_a_mark_beside_a_word_never_overwrites_its_score(again):
         story = found.evidence["story"]
         assert [story[one["start"] : one["end"]] for one in found.evidence["attention"]].count("hen") == 4
         assert [word for word in found.scores if "hen" in word] == ["hen"]
+
+
+@needs_spacy
+@pytest.mark.parametrize("labels", [("A) ", "B) "), ("1. ", "2. ")])
+def test_labels_on_the_options_change_no_score(labels):
+    story, options = "Mia had a kite. Tom had a ball.", ["Mia", "Tom"]
+    typed = [label + option for label, option in zip(labels, options, strict=True)]
+    bare, found = (ask(story, "Who had a kite?", options=own, kb=["Mia is a girl."]) for own in (options, typed))
+    assert found.scores == dict(zip(typed, bare.scores.values(), strict=True)) and found.answer == typed[0]
+    assert typed[0] in str(found) and typed[0] in found._repr_html_()
+    rows = [{"story": story, "question": "Who had a kite?", "options": own} for own in (options, typed)]
+    first, second = (list(row["scores"].values()) for row in evaluate(rows, "as-rte")["rows"])
+    assert first == pytest.approx(second)
+
+
+def test_an_empty_list_of_facts_gets_the_same_reader_with_none():
+    told = ask(STORY, QUESTION, CANDIDATES, kb=["A hen lays eggs."])
+    untold = ask(STORY, QUESTION, CANDIDATES, kb=[])
+    assert untold.evidence["model"] == told.evidence["model"] and untold.evidence["facts"] == []
+    assert untold.scores[told.answer] == pytest.approx(told.scores[told.answer] + told.evidence["no_facts"]["change"])

@@ -85,7 +85,7 @@ def test_what_cannot_be_read_is_named(text, cause):
 def test_a_workbook_is_called_one():
     with zipfile.ZipFile("facts.xlsx", "w") as book:
         book.writestr("xl/workbook.xml", "<workbook/>")
-    with pytest.raises(InputError, match="Excel .* save it as CSV"):
+    with pytest.raises(InputError, match=r"Excel .* save it as CSV"):
         read_facts(Path("facts.xlsx"))
 
 

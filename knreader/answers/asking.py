@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ask']
 
-# %% ../../nbs/answers/05_asking.ipynb #24848bf7
+# %% ../../nbs/answers/05_asking.ipynb #0e63fef9
 import os
 from collections.abc import Iterable, Sequence
 from numbers import Real
@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from .answer import Answer
-from .typed import NO_STORY, typed_story
+from .typed import NO_STORY, tidy, typed_story
 from ..core.files import InputError, read_text
 from ..core.progress import say
-from ..knowledge.listed import facts_file
+from ..data.text import unlabelled
+from ..knowledge.listed import NO_FACTS, facts_file
 
-# %% ../../nbs/answers/05_asking.ipynb #9b1371af
+# %% ../../nbs/answers/05_asking.ipynb #b45d1ffd
 def _check_types(story: object, question: object, candidates: object, options: object, model: object) -> None:
     wanted = {
         "story": (story, str | os.PathLike | None, "a text or a Path"),
@@ -41,6 +42,22 @@ def _texts(given: Iterable[object], name: str) -> list[str]:
     return list(map(str, items))
 
 
+def _with_labels(found: Answer, options: Sequence[str]) -> Answer:
+    "The same answer, with its options written as the user wrote them."
+    labelled = {bare: tidy(option, "an option") for bare, option in zip(found.scores, options, strict=True)}
+
+    def renamed(value: Any, key: str = "") -> Any:
+        if isinstance(value, list):
+            return [renamed(one) for one in value]
+        if isinstance(value, dict) and key in ("scores", "story_scores", "votes"):
+            return {labelled[option]: number for option, number in value.items()}
+        if isinstance(value, dict):
+            return {name: renamed(one, name) for name, one in value.items()}
+        return labelled[value] if key in ("answer", "option") else value
+
+    return Answer(**renamed(vars(found)))
+
+
 def ask(
     story: str | Path | None,  # the text itself, or the Path of a file; options with facts need none
     question: str,  # with a blank, unless there are options
@@ -48,7 +65,7 @@ def ask(
     *,
     options: Sequence[str] | None = None,  # these make it multiple choice
     model: str | Path | None = None,  # a shipped reader, a baseline, a checkpoint, or the folder of a run
-    kb: Any = None,  # facts in place of ConceptNet: a file, a list of sentences or triples, or a DataFrame
+    kb: Any = None,  # facts in place of ConceptNet: a file, a list of sentences or triples, or a DataFrame; [] for none
     fact_strength: float | None = None,  # for fact-reader: the most that one fact adds to the log-odds
 ) -> Answer:
     "Answer a question about a story."
@@ -65,6 +82,8 @@ def ask(
         raise InputError("the story and the facts can't both come from standard input")
     if isinstance(story, str) and os.path.isfile(story):
         raise InputError(f"{story} is the name of a file; to read the story from it, pass Path({story!r})")
+    if isinstance(kb, list | tuple) and not kb:
+        kb = NO_FACTS if options is None else None
     text = read_text(Path(story).expanduser()) if isinstance(story, os.PathLike) else story or ""
     typed = NO_STORY if options is not None and kb is not None and not text.strip() else typed_story(text)
     if options is None:
@@ -76,8 +95,11 @@ def ask(
     else:
         from knreader.answers.choice import choose
 
+        bare = options if isinstance(options, str) else unlabelled(options)
         with facts_file(kb) as table:
-            found = choose(typed, question, options, str(model or "as-rte"), table)
+            found = choose(typed, question, bare, str(model or "as-rte"), table)
+        if bare != options:
+            found = _with_labels(found, options)
     for note in found.evidence["notes"]:
         say(note)
     return found

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROPOSED', 'propose_candidates', 'fill_blank']
 
-# %% ../../nbs/answers/03_cloze.ipynb #09175f71
+# %% ../../nbs/answers/03_cloze.ipynb #d7efbe22
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -29,6 +29,7 @@ from ..data.questions import Questions, mentions, pack_questions
 from ..data.sources import at_hand, fact_source
 from ..data.text import BLANK, Sentence, tokenize, uncased
 from ..knowledge.fact_index import facts_about
+from ..knowledge.listed import NO_FACTS
 from ..knowledge.lookup import typed_candidates, typed_question
 from ..knowledge.phrases import grouped, joined, phrase_token, phrases_among
 from ..knowledge.retrieval import retrieve
@@ -121,7 +122,7 @@ def _default_model(kb: Path | None, notes: list[str]) -> str:
     notes.append(f"No facts are at hand, so the AS Reader answers. {how}")
     return "as-reader"
 
-# %% ../../nbs/answers/03_cloze.ipynb #cc1c3820
+# %% ../../nbs/answers/03_cloze.ipynb #bb6a3a8f
 def fill_blank(
     story: Typed,
     question: str,
@@ -142,13 +143,13 @@ def fill_blank(
     model = model or _default_model(kb, notes)
     reader = _reader(model).for_own_facts() if kb else _reader(model)
     reader = reader if strength is None else reader.with_strength(strength)
-    table = reader.table(kb)
+    table = None if kb == NO_FACTS else reader.table(kb)
     notes += [*reader.notes, *unknown_words(story.tokens, reader.words)]
     if blanks := {uncased(word).strip("[]") for word in BLANKS.findall(story.text) if "_" not in word}:
         notes.append("Warning: the story has a blank too. The sentence with the blank belongs in the question alone.")
     if not spelled:
         words = ["." if word in blanks else word for word in story.tokens]
-        spelled = _as_spelled(propose_candidates(reader, words, tokens, kb), story)
+        spelled = _as_spelled(propose_candidates(reader, words, tokens, table if kb else None), story)
     asked, names = _packed(story.tokens, tokens, spelled), [spelled[word] for word in sorted(spelled)]
     split = _with_memory(reader.memory, asked, table, own=kb is not None) if table else Split.bare(asked)
     if table and not len(split.facts):

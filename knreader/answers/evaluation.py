@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/answers/07_evaluation.ipynb #4c3a822e
+# %% ../../nbs/answers/07_evaluation.ipynb #f3bcf90f
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from ..core.progress import say
 from ..core.registry import load_reader, locate
 from ..data.mctest import LETTERS
 from ..data.question_files import format_of, read_questions
+from ..data.text import unlabelled
 from ..knowledge.listed import facts_file
 from ..stats.intervals import accuracy_interval
 
-# %% ../../nbs/answers/07_evaluation.ipynb #25d37f4a
+# %% ../../nbs/answers/07_evaluation.ipynb #d91c831c
 def _graded(questions: list[Question], predictions: list[Prediction], stories: bool) -> dict[str, Any]:
     answered = [(one, prediction) for one, prediction in zip(questions, predictions, strict=True) if one.answer >= 0]
     if not answered:
@@ -42,6 +44,10 @@ def _scores(question: Question, prediction: Prediction) -> dict[str, float]:
     return scores
 
 
+def _without_labels(question: Question) -> Question:
+    return replace(question, options=tuple(unlabelled(question.options)))
+
+
 def evaluate(
     questions: Any, model: str | Path, kb: Any = None, device: str = "auto", *, fact_strength: float | None = None
 ) -> dict[str, Any]:
@@ -52,7 +58,7 @@ def evaluate(
     reader = load_reader(str(model), entry.asks if kind == "cloze" else kind, pick_device(device))
     reader = reader if fact_strength is None else reader.with_strength(fact_strength)
     with facts_file(None if isinstance(kb, str) and not kb else kb) as table:
-        predictions = reader.predict(asked, table)
+        predictions = reader.predict([_without_labels(question) for question in asked], table)
     for note in reader.notes:
         say(note)
     rows = [

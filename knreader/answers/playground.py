@@ -5,48 +5,115 @@
 # %% auto #0
 __all__ = ['playground']
 
-# %% ../../nbs/answers/06_playground.ipynb #84f36e79
+# %% ../../nbs/answers/06_playground.ipynb #672a5dc0
+import math
+import time
 from contextlib import redirect_stderr
-from html import escape
 from io import StringIO
+from typing import NamedTuple
 
 import ipywidgets as widgets
 
+from .answer import Answer
 from .asking import ask
+from .page import Earlier, as_html
+from ..core.answering import BLANKS
 from ..core.files import InputError
+from ..core.progress import notebook_shell
+from ..knowledge.sentences import fact_line
 
-# %% ../../nbs/answers/06_playground.ipynb #783bf14e
-def _reply(story: str, question: str, candidates: str, options: str, facts: str) -> str:
-    choices = [line for line in options.splitlines() if line.strip()]
-    kb = facts.splitlines() if facts.strip() else None
-    with redirect_stderr(StringIO()):
+# %% ../../nbs/answers/06_playground.ipynb #2ae77ea7
+class _Boxes(NamedTuple):
+    story: str
+    question: str
+    candidates: str
+    options: str
+    facts: str
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def _answer(boxes: _Boxes) -> Answer:
+    options, candidates = _lines(boxes.options), boxes.candidates.strip()
+    kb = boxes.facts.splitlines() if boxes.facts.strip() else []
+    has_blank = bool(BLANKS.search(boxes.question))
+    if options and not (has_blank and candidates):
+        found = ask(boxes.story, boxes.question, options=options, kb=kb)
+        note = "This chooses among the options. To fill the blank with a word of the story, empty their box."
+    else:
+        found = ask(boxes.story, boxes.question, candidates or None, kb=kb)
+        note = "This fills the blank from the candidates. To choose among the options, empty the candidates' box."
+    if options and has_blank:
+        found.evidence["notes"].append(note)
+    return found
+
+# %% ../../nbs/answers/06_playground.ipynb #21f1062d
+_ON_THE_HEELS = 1.0  # seconds: long for a message, and short for a person to edit a box and leave it
+_FIELDS = [
+    ("Story", 6, "Any story in English; options with facts need none"),
+    ("Question", 1, "A sentence with ___ in it, or a question with options"),
+    ("Candidates", 1, "Words of the story, between commas; proposed if you leave this empty"),
+    ("Options", 3, "One a line, for multiple choice"),
+    ("Facts", 4, "One a line: a sentence, or subject, relation, object"),
+]
+
+
+class _Form:
+    "The widgets, and the last answer."
+
+    def __init__(self, start: _Boxes) -> None:
+        looks = {"continuous_update": False, "layout": {"width": "95%"}}
+        self.boxes = [
+            widgets.Textarea(text, description=name, rows=rows, placeholder=hint, **looks)
+            for text, (name, rows, hint) in zip(start, _FIELDS, strict=True)
+        ]
+        button, self.result = widgets.Button(description="Ask", button_style="primary"), widgets.HTML()
+        self.view = widgets.VBox([*self.boxes, button, self.result])
+        self.asked: _Boxes | None = None
+        self.earlier: Earlier | None = None
+        self.clicked = -math.inf
+        button.on_click(self.on_click)
+        for box in self.boxes:
+            box.observe(self.on_change, "value")
+        self.update()
+
+    def on_click(self, _: object) -> None:
+        self.update()
+        self.clicked = time.monotonic()
+
+    def on_change(self, _: object) -> None:
+        if time.monotonic() - self.clicked < _ON_THE_HEELS:
+            self.on_click(None)
+
+    def update(self) -> None:
+        typed = _Boxes(*(box.value for box in self.boxes))
+        if typed == self.asked:
+            return
+        self.asked, self.result.value = None, "<p>Reading…</p>"  # so that Ask works again after an interruption
+        self.asked, self.result.value = typed, self.reply(typed)
+
+    def reply(self, typed: _Boxes) -> str:
         try:
-            if choices:
-                return ask(story, question, options=choices, kb=kb)._repr_html_()
-            return ask(story, question, candidates.strip() or None, kb=kb)._repr_html_()
+            with redirect_stderr(StringIO()):
+                found = _answer(typed)
         except InputError as error:
-            return f'<p role="alert"><b>{escape(str(error))}</b></p>'
+            return f'<p role="alert"><b>{as_html(str(error))}</b></p>'
+        comparable = self.earlier and self.earlier.scores.keys() & found.scores.keys()
+        page = found._page(self.earlier if comparable else None)
+        self.earlier = Earlier(found.scores, [fact_line(fact) for fact in found.evidence.get("facts", [])])
+        return page
+
+# %% ../../nbs/answers/06_playground.ipynb #13e2d941
+_OPEN: dict[_Boxes, _Form] = {}
 
 
 def playground(story: str, question: str, candidates: str = "", options: str = "", facts: str = "") -> widgets.VBox:
     "A form that starts with these texts, and their answer."
-    fields = [
-        ("Story", story, 6, "Any story in English; options with facts need none"),
-        ("Question", question, 1, "A sentence with ___ in it, or a question with options"),
-        ("Candidates", candidates, 1, "Words of the story, between commas; proposed if you leave this empty"),
-        ("Options", options, 3, "One a line. They make it multiple choice, which uses no candidates"),
-        ("Facts", facts, 4, "One a line: a sentence, or subject, relation, object"),
-    ]
-    boxes = [
-        widgets.Textarea(text, description=name, rows=rows, placeholder=hint, layout={"width": "95%"})
-        for name, text, rows, hint in fields
-    ]
-    button, result = widgets.Button(description="Ask", button_style="primary"), widgets.HTML()
-
-    def update(_: object = None) -> None:
-        result.value = "<p>Reading…</p>"
-        result.value = _reply(*(box.value for box in boxes))
-
-    button.on_click(update)
-    update()
-    return widgets.VBox([*boxes, button, result])
+    start = _Boxes(story, question, candidates, options, facts)
+    if not notebook_shell():
+        return _Form(start).view
+    if start not in _OPEN or _OPEN[start].view.comm is None:  # which means that it was closed
+        _OPEN[start] = _Form(start)
+    return _OPEN[start].view
