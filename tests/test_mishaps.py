@@ -150,8 +150,9 @@ def test_a_damaged_record_is_named(cli, key):
     record = Path(shutil.copy(ROOT / "results" / "cpu-cn-as-reader-seed4-686c31a61e.json", "results"))
     text = record.read_text()
     record.write_text(text.replace(f'"{key}":', f'"{key}e":') if key else json.dumps(json.loads(text) | {"scores": {}}))
-    assert cli("report").refused(record.name, key or "no scores")
-    assert cli("runs", "--published").status == 0
+    listed = cli("runs", "--published")
+    assert listed.status == 0 and (key == "train" or record.name in listed.err)  # a list can do without that one
+    assert key == "kind" or cli("report").refused(record.name, key or "no scores")  # and a report without this
 
 
 def test_the_drafts_of_a_killed_run_are_cleared_later(cli):

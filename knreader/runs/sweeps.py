@@ -35,7 +35,7 @@ from ..core.settings import Settings
 from .records import Record
 from .workspace import Workspace, possible
 
-# %% ../../nbs/runs/05_sweeps.ipynb #9c16cf85
+# %% ../../nbs/runs/05_sweeps.ipynb #0ad8fec5
 _ONE_AT_A_TIME = threading.Lock()
 _RUN_MEMORY = 2 * 10**9  # bytes; the most that a run takes
 
@@ -64,7 +64,7 @@ def _work(workspace: Workspace, config: Settings, remote: bool, reader: bytes) -
             add_reader(cloudpickle.loads(reader))
         return (replace(workspace, root=project_root()) if remote else workspace).train(config)
 
-
+# %% ../../nbs/runs/05_sweeps.ipynb #5404d32b
 @contextmanager
 def _ctrl_c_put_off() -> Iterator[None]:
     "Ctrl-C takes effect after the block, and never in a process that is started within it."
@@ -88,7 +88,7 @@ def _close(cluster: LocalCluster) -> None:
     with _ctrl_c_put_off():
         cluster.close()
 
-
+# %% ../../nbs/runs/05_sweeps.ipynb #e25616fa
 @contextmanager
 def _connect(scheduler: str | None, workers: int) -> Iterator[Client]:
     with ExitStack() as stack:
@@ -112,7 +112,7 @@ def _connect(scheduler: str | None, workers: int) -> Iterator[Client]:
         with client:
             yield client
 
-
+# %% ../../nbs/runs/05_sweeps.ipynb #4adc20ca
 def _default_workers(device: str) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else torch.get_num_threads()
     return 1 if pick_device(device).type == "cuda" else max(1, min(cores, MEMORY_LIMIT // _RUN_MEMORY))
