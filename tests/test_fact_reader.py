@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from conftest import ROOT
 
 from knreader.api import compare, evaluate
 from knreader.ask import ask
@@ -16,7 +17,9 @@ from knreader.cloze.config import configure
 from knreader.cloze.matcher import load_matchers
 from knreader.cloze.meanings import WEIGHTS, load_meanings
 from knreader.cloze.prepare import prepare
+from knreader.core.cache import digest
 from knreader.core.files import InputError
+from knreader.experiments.shipped_votes import FILES
 
 STORY = "A fox came to the barn, where a hen slept. The dog woke, and the fox ran."
 QUESTION = "Next day the ___ laid an egg."
@@ -73,6 +76,20 @@ def test_a_fact_brings_its_word_among_the_proposed():
     story = f"A zib came. {story} The boy and the girl went home."
     assert "zib" not in ask(story, QUESTION, kb=["Owls hoot."]).scores
     assert ask(story, QUESTION, kb=["Zibs lay eggs."]).answer == "zib"
+
+
+def test_a_crowd_of_strong_facts_gets_a_warning(capsys):
+    kb = [f"The {animal} has {count} feathers." for animal in ("fox", "hen") for count in range(20)]
+    row = {"story": STORY, "question": QUESTION, "options": ["fox", "hen"]}
+    for strength in (None, 1):
+        evaluate([row], "fact-reader", kb, fact_strength=strength)
+        assert ("many facts vote" in capsys.readouterr().err) == (strength is None)
+    assert "many facts vote" in ask(STORY, QUESTION, "fox,hen", kb=kb).evidence["notes"][0]
+
+
+def test_the_shipped_reader_is_the_one_that_was_measured():
+    measured = json.loads((ROOT / "results" / "measured" / "shipped_votes.json").read_text())
+    assert measured["weights"] == digest(FILES), "run exp_shipped again"
 
 
 def test_the_strength_is_checked_at_every_door(cli):

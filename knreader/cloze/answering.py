@@ -33,7 +33,7 @@ from ..data.sample import SAMPLE_READER_NOTICE
 from ..data.sources import at_hand, fact_source
 from ..knowledge.sentences import fact_parts
 
-# %% ../../nbs/cloze/18_answering.ipynb #74f5e9e9
+# %% ../../nbs/cloze/18_answering.ipynb #8f030896
 class ClozeAnswerer(Answerer):
     "A reader of questions with a blank."
 
@@ -52,6 +52,10 @@ class ClozeAnswerer(Answerer):
     def explain(self, split: Split, probabilities: Array, names: list[str]) -> dict[str, Any]:
         "The evidence for a single question: the `pointing` at each mention, its `facts`, `no_facts`, and any `notes`."
         return {}
+
+    def warnings(self, split: Split) -> list[str]:
+        "What a user should know of how it treats these facts."
+        return []
 
     def proposer(self) -> "ClozeAnswerer":
         "The reader that finds candidates for this one."
@@ -78,7 +82,10 @@ class ClozeAnswerer(Answerer):
         table = None if own_facts and not kb else self.table(kb)
         config = replace(self.memory, source="all", control="none") if kb or own_facts else self.memory
         split = own_split(questions, table, config, whole=bool(kb))
-        probabilities = (self.for_own_facts() if kb or own_facts else self).probabilities(split)
+        reader = self.for_own_facts() if kb or own_facts else self
+        for warning in reader.warnings(split):
+            say(warning)
+        probabilities = reader.probabilities(split)
         replies = zip(questions, self.picks(split, probabilities), probabilities, strict=True)
         return [Prediction(int(column), row[: len(question.options)]) for question, column, row in replies]
 

@@ -66,8 +66,9 @@ class Count:
         "The sum."
         return sum((by_candidate(one.values, one.compared, self.story.shape) for one in self.votes), self.story)
 
-# %% ../../nbs/cloze/39_voting_answers.ipynb #63ac4e97
+# %% ../../nbs/cloze/39_voting_answers.ipynb #b696822c
 MAX_STRENGTH = 1000
+_CROWD = 25  # facts for a question, half a memory: few people write so many by hand
 
 
 def _strongest_first(votes: dict[int, dict[str, float]]) -> dict[int, dict[str, float]]:
@@ -91,6 +92,13 @@ class VotingAnswerer(NetworkAnswerer):
         told = copy(self)
         told.strength = float(strength)
         return told
+
+    def warnings(self, split: Split) -> list[str]:
+        if not self.own or self.strength is not None or (split.memory >= 0).sum(1).mean() < _CROWD:
+            return []
+        low = self._reader.strength().item()
+        cause = "Warning: many facts vote, each as strongly as one that was chosen for the question."
+        return [f"{cause} If most are beside the point, give a fact strength near ConceptNet's, {low:.2f}."]
 
     @property
     def _reader(self) -> FactReader:
@@ -141,6 +149,7 @@ class VotingAnswerer(NetworkAnswerer):
         return {
             "pointing": probabilities @ count.within[0].cpu().numpy(),
             "facts": shown,
+            "notes": self.warnings(split),
             "no_facts": without(*facts.values()) if facts else None,
             "strength": strength if self.strength is None else self.strength,
             "story_scores": dict(zip(names, count.story[0].tolist(), strict=True)),
