@@ -115,7 +115,7 @@ MOVES |= {
     "study.workspace": {"runs.workspace": "*"},
 }
 
-# %% ../nbs/compat.ipynb #111ffe93
+# %% ../nbs/compat.ipynb #843cdaef
 _RENAMED = {"row": "condition", "rows": "conditions", "marks": "flags", "chances": "probabilities"}
 _RENAMED |= {"desk": "batcher", "judge": "cross_encoder", "exhibit": "output"}
 _WITH_OLD_ARGUMENTS = {
@@ -137,8 +137,16 @@ _OLD_ATTRIBUTES: dict[str, dict[str, Any]] = {
     "mctest.checkpoints": {
         "Saved.part": lambda self, model: {c.model: one for c, one in self.networks.items()}.get(model)
     },
+    "pretrained.entailment": {
+        "CrossEncoder.label": property(lambda self: _labels(self.model)["entailment"]),
+        "CrossEncoder.others": property(lambda self: [n for n in _labels(self.model).values() if n != self.label]),
+    },
     "reporting.experiment": {"Experiment.rows": property(attrgetter("conditions"))},
 }
+
+
+def _labels(model: Any) -> dict[str, int]:
+    return {name.lower(): number for number, name in model.config.id2label.items()}
 
 
 def _taking_old_arguments(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -86,6 +86,26 @@ def test_a_subclass_is_not_given_the_stock_readers_runs_and_its_own_forward_is_s
         again.predictions
 
 
+def test_a_forward_that_returns_logits_is_refused():
+    @register("logits")
+    class Logits(ASReader):
+        def forward(self, batch):
+            return super().forward(batch) + 5
+
+    with pytest.raises(ValueError, match="must return log-probabilities"):
+        compare([Logits], questions=CLOZE, **QUICK)
+
+
+def test_a_reader_may_have_weights_of_any_shape():
+    @register("square")
+    class Square(ASReader):
+        def __init__(self, config, words):
+            super().__init__(config, words)
+            self.weights = torch.nn.Parameter(torch.eye(2))
+
+    assert compare([Square], questions=CLOZE, **QUICK).table["Reader"].tolist() == ["square"]
+
+
 def test_questions_bring_facts_that_a_control_spoils():
     foods = ["corn", "mice", "moths", "fish", "bones"]
     questions = [
@@ -145,6 +165,7 @@ def test_test_scores_stay_hidden_unless_they_are_asked_for():
     [
         (lambda: compare(["as-reader", "mien"]), "unknown model 'mien'"),
         (lambda: compare(["as-reader", "as-rte"]), "same kind of question"),
+        (lambda: compare([ASReader, type("Stray", (ASReader,), {})]), "Stray is not registered"),
         (lambda: compare([]), "one or more readers"),
         (lambda: compare("frequency"), "nothing to train"),
         (lambda: compare("as-reader", hiden=8), "did you mean 'hidden'"),

@@ -103,7 +103,7 @@ def test_a_malformed_row_is_named(cli, rows, answers, words):
 
 def test_other_mistakes_get_one_line(cli, monkeypatch):
     path = save()
-    assert cli("evaluate", path, "--model", "frequency").refused("no such model", "as-rte")
+    assert cli("evaluate", path, "--model", "frequency").refused("fills a blank", "as-rte")
     assert cli("evaluate", path, "--model", path).refused("not written by knreader")
     assert cli("train", "--model", "as-rte", "--facts", "5").refused("unknown setting 'facts'")
     monkeypatch.setattr("knreader.data.tagging.has_spacy_model", lambda: False)

@@ -7,6 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from conftest import shell
@@ -58,6 +59,8 @@ SAVED = {
     "gzip": gzip.compress(as_lines(ROWS)),
     "parquet": pd.DataFrame(ROWS).to_parquet(),
     "csv": as_csv(BARRED),
+    "ids as the index": pd.DataFrame(ROWS).set_index("id").to_parquet(),
+    "csv of arrays": as_csv([row | {"story": [row["story"]], "options": np.array(row["options"])} for row in ROWS]),
     "pandas' csv": pd.DataFrame(ROWS).to_csv().encode(),
     "excel": b"\xef\xbb\xbf"
     + as_csv(BARRED, "My questions;;\r\n;;\r\n", delimiter=";", quoting=csv.QUOTE_ALL)
@@ -148,10 +151,12 @@ def test_any_text_survives_a_spreadsheet(tmp_path_factory, asked, separator):
         (as_lines([ROWS[0] | {"options": ["hen", "wolf"]}]), ["line 1", "'wolf' is not in the story"]),
         (as_lines([ROWS[0] | {"story": "hen " * 100_001}]), ["line 1", "limit of 100,000"]),
         (as_lines([ROWS[0], ROWS[1] | {"question": "Who barked?"}]), ["line 2", "needs one XXXXX"]),
-        (as_csv(renamed(BARRED, options="picks")), ["line 2", "there is no options"]),
+        (as_csv(renamed(BARRED, options="picks")), ["line 2", "there are no options"]),
         (b"question,options\nThe ___ hid, at last.,fox|hen\n", ["line 2", "3 cells under 2 columns"]),
         (b'question,options\n"The ___ hid.,fox|hen\n', ["quotation mark"]),
         (b"question,options\n", ["no questions"]),
+        (b"question,A,B,C,D,answer\nWho?,fox,,hen,owl,C\n", ["line 2", "option 2 is empty"]),
+        (b"question,options,answer,Answer\nWho?,fox|hen,fox,hen\n", ["line 1", "answer twice"]),
     ],
 )
 def test_a_flaw_is_named_with_its_place(cli, content, words):

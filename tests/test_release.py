@@ -111,6 +111,7 @@ def test_a_multiple_choice_checkpoint_answers_as_its_record_says(cli, model):
     judge = old("pretrained.entailment").find_judge(folder, CPU)
     before = old("mctest.evaluation").evaluate(DEV, "as-rte" if judge else folder, CPU, judge and judge.read)
     assert before["predictions"] == found["predictions"] and bool(judge) == (model == "pretrained")
+    assert not judge or sorted([judge.label, *judge.others]) == [0, 1]  # the two labels of the stand-in model
 
 
 @pytest.mark.parametrize("model", ["knreader", "window-distance", pytest.param("as-rte", marks=needs_spacy)])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/answers/07_evaluation.ipynb #f3bcf90f
+# %% ../../nbs/answers/07_evaluation.ipynb #2dc13d31
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 
 from ..core.answering import Prediction, Question
 from ..core.devices import pick_device
+from ..core.files import InputError
 from ..core.progress import say
 from ..core.registry import load_reader, locate
 from ..data.mctest import LETTERS
@@ -23,7 +24,7 @@ from ..data.text import unlabelled
 from ..knowledge.listed import facts_file
 from ..stats.intervals import accuracy_interval
 
-# %% ../../nbs/answers/07_evaluation.ipynb #d91c831c
+# %% ../../nbs/answers/07_evaluation.ipynb #c3bc0852
 def _graded(questions: list[Question], predictions: list[Prediction], stories: bool) -> dict[str, Any]:
     answered = [(one, prediction) for one, prediction in zip(questions, predictions, strict=True) if one.answer >= 0]
     if not answered:
@@ -55,7 +56,12 @@ def evaluate(
     asked = read_questions(questions)
     kind = "cloze" if any(question.has_blank for question in asked) else "choice"
     entry, _ = locate(str(model), kind)
-    reader = load_reader(str(model), entry.asks if kind == "cloze" else kind, pick_device(device))
+    if (entry.asks, kind) == ("cloze", "choice"):
+        raise InputError(
+            f"{model} fills a blank, and no question has one; mark it with ___, XXXXX or [MASK], "
+            "or give a multiple-choice reader such as as-rte"
+        )
+    reader = load_reader(str(model), entry.asks, pick_device(device))
     reader = reader if fact_strength is None else reader.with_strength(fact_strength)
     with facts_file(None if isinstance(kb, str) and not kb else kb) as table:
         predictions = reader.predict([_without_labels(question) for question in asked], table)

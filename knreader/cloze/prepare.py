@@ -83,7 +83,7 @@ def _borrowed_control(split: Split) -> Split:
         )
     return spoiled
 
-# %% ../../nbs/cloze/03_prepare.ipynb #164f807a
+# %% ../../nbs/cloze/03_prepare.ipynb #bef65b96
 def with_facts(
     questions: Questions, table: Path | None, config: Config, keep: bool = True, whole: bool = False
 ) -> Split:
@@ -111,7 +111,11 @@ def with_facts(
         arrays = make()
     split = Split(questions, Facts.from_arrays(arrays), arrays["memory"])
     if (split.memory < 0).all():
-        say(f"Warning: no question gets a fact. Each candidate takes {config.facts} // the number of candidates.")
+        too_few = config.facts < questions.candidates.shape[1]
+        cause = (
+            f"{config.facts} facts are fewer than one for each candidate" if too_few else "no fact holds a candidate"
+        )
+        say(f"Warning: in a split of {len(questions):,}, no question gets a fact: {cause}.")
     return _borrowed_control(split) if config.control == "borrowed" else split
 
 # %% ../../nbs/cloze/03_prepare.ipynb #ac24e149

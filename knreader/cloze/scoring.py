@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scoring_rows', 'probabilities', 'correctness']
 
-# %% ../../nbs/cloze/09_scoring.ipynb #eb5374ef
+# %% ../../nbs/cloze/09_scoring.ipynb #e526638a
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 from .as_reader import ASReader, attention_sum
 from .batches import Batch, Batcher
 from ..core.cache import Array
+from ..core.files import InputError
 from ..core.progress import bar
 from ..data.questions import Questions
 
@@ -28,7 +29,14 @@ def scoring_rows(questions: Questions, most: int = 128, most_tokens: int = 200_0
         yield waiting[:size]
         waiting = waiting[size:]
 
-# %% ../../nbs/cloze/09_scoring.ipynb #5baa94f7
+# %% ../../nbs/cloze/09_scoring.ipynb #3bad5f14
+def _checked(scores: Tensor, model: str) -> Tensor:
+    "Raw logits would train with no error, on a loss that means nothing."
+    if (scores.float().logsumexp(-1).abs() > 0.05).any():  # 0.05 leaves room for rounding in bf16
+        raise InputError(f"the `forward` of {model} must return log-probabilities; end it with .log_softmax(-1)")
+    return scores
+
+
 @torch.no_grad()
 def probabilities(reader: ASReader, batcher: Batcher) -> dict[str, Array]:
     "Each candidate's probability under the `full` reader, each interaction alone, and all the `knowledge` ones."
@@ -42,7 +50,7 @@ def probabilities(reader: ASReader, batcher: Batcher) -> dict[str, Array]:
 
     def log_probabilities(batch: Batch) -> list[Tensor]:
         if own_forward:
-            return [reader(batch)]
+            return [_checked(reader(batch), reader.config.model)]
         terms = reader.read(batch).terms
         return [attention_sum(terms[:, view].sum(1), batch.candidate, reader.config.pooling) for view in views.values()]
 

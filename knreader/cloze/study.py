@@ -29,7 +29,7 @@ from ..core.studies import Cases, Run, Study
 from ..data.own_splits import own_splits
 from ..kernels.native import release_memory
 
-# %% ../../nbs/cloze/16_study.ipynb #c8a2cbd6
+# %% ../../nbs/cloze/16_study.ipynb #d360e98a
 def run_dataset(run: Run) -> Dataset:
     "The run's data set, prepared once."
     dataset: Dataset = run.dataset or prepare(run.config)
@@ -46,7 +46,7 @@ def keep_trained(run: Run, trained: Trained, progress: Progress) -> None:
     run.data["fingerprint"] = dataset.fingerprint
     run.data["stories"] = len(np.unique(dataset.splits["train"].questions.story, axis=0))
     run.data |= {"reach": run.config.reach, "skipped": 0} | dataset.departures
-    weights = trained.reader.state_dict().get("weights", torch.ones(1)).tolist()  # of Eq. 13
+    weights = trained.reader.state_dict().get("weights", torch.ones(1)).flatten().tolist()  # of Eq. 13
     run.training |= {"seconds": round(progress.seconds, 1), "seen": progress.seen, "curve": progress.curve}
     run.training |= {"best": progress.best(), "weights": [round(weight, 3) for weight in weights]}
 

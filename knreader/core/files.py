@@ -34,9 +34,10 @@ def searched(path: str | Path) -> str:
     "For the end of a message: the folder that a relative path starts from."
     return "" if os.path.isabs(path) else f" (looked in {Path.cwd()})"
 
-# %% ../../nbs/core/01_files.ipynb #2ae2c853
+# %% ../../nbs/core/01_files.ipynb #5692128c
 _GZIP_MAGIC = b"\x1f\x8b"  # the first two bytes of every gzip file, whatever its name
 _OFFICE_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # of .xlsx and .docx, which are zip files, and of .xls and .doc
+_PARQUET_MAGIC = b"PAR1"
 
 
 @lru_cache(maxsize=1)
@@ -56,6 +57,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
             raw = io.BufferedReader(io.BytesIO(_all_of(sys.stdin))) if piped else stack.enter_context(open(path, "rb"))
             if raw.peek(4).startswith(_OFFICE_MAGIC):
                 raise InputError(f"{path}: an Excel or Word file, or a zip archive; save it as CSV or as plain text")
+            if raw.peek(4).startswith(_PARQUET_MAGIC):
+                raise InputError(f"{path}: a Parquet file, which we read only for questions; save it as CSV")
             content = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
             yield stack.enter_context(io.TextIOWrapper(content, encoding="utf-8-sig"))
     except UnicodeDecodeError:

@@ -22,7 +22,7 @@ from .cbt import read_cbt
 from .mctest import Story, read_mctest
 from .question_rows import COLUMNS, column_key, option_columns, questions_from_rows
 
-# %% ../../nbs/data/16_question_files.ipynb #a28b81b5
+# %% ../../nbs/data/16_question_files.ipynb #73d65ec0
 Rows = Iterator[tuple[str, Any]]
 _FENCE = "```"  # ends text that was copied from Markdown
 
@@ -48,6 +48,10 @@ def _csv_rows(path: Path, start: int, separator: str, quoted: bool = True) -> Ro
             lines, delimiter=separator, skipinitialspace=True, strict=True, quotechar='"' if quoted else None
         )
         header = next(table)
+        keys = list(map(column_key, header))
+        for name in COLUMNS:
+            if keys.count(name) > 1:
+                raise InputError(f"{path}, line {start}: the header names the column {name} twice")
         place = f"{path}, line {start + 1}"
         for cells in table:
             if "".join(cells[len(header) :]).strip():
@@ -69,6 +73,8 @@ def _table_rows(path: Path, start: int, separator: str) -> list[tuple[str, Any]]
 
 
 def _frame_rows(frame: Any, where: str) -> Rows:
+    if frame.index.name is not None and frame.index.name not in frame.columns:  # such as the ids
+        frame = frame.reset_index()
     filled = frame.astype(object).where(frame.notna(), None)
     return ((f"{where}, row {n}", row) for n, row in enumerate(filled.to_dict("records"), 1))
 

@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'column_key', 'option_columns', 'split_named', 'questions_from_rows']
 
-# %% ../../nbs/data/15_question_rows.ipynb #50cd0797
+# %% ../../nbs/data/15_question_rows.ipynb #36934ab5
 import ast
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from numbers import Real
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from ..core.answering import Question
@@ -21,17 +23,20 @@ from .cbt import MAX_CANDIDATES
 from .mctest import MAX_STORY
 from .text import as_seen, plain
 
-# %% ../../nbs/data/15_question_rows.ipynb #aae0cb14
+# %% ../../nbs/data/15_question_rows.ipynb #a2a0446b
 COLUMNS = {
     "question": ("question", "questionstem", "stem", "query", "prompt"),
     "options": ("options", "choices", "candidates", "endings", "alternatives"),
     "story": ("story", "context", "passage", "sentences", "article", "document", "paragraph", "text"),
-    "answer": ("answer", "answerkey", "correctanswer", "correct", "gold", "target", "label"),
+    "answer": (
+        *("answer", "answerkey", "correctanswer", "correct", "gold", "target", "label"),
+        *("correctoption", "goldlabel", "groundtruth", "answerindex", "answeridx"),
+    ),
     "id": ("id", "questionid", "qid", "exampleid", "idx"),
     "facts": ("facts", "knowledge"),
     "split": ("split",),
 }
-_ONE_OPTION = re.compile(r"(?:option|choice|candidate|answer|ending)(\d+|[a-z])|[a-z]")
+_ONE_OPTION = re.compile(r"(?:option|choice|candidate|answer|ending)(\d+|[a-z])")
 _SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
     ["valid", "validation", "val", "dev"], "valid"
 )
@@ -44,8 +49,10 @@ def column_key(name: object) -> str:
 
 def option_columns(keys: Iterable[str]) -> list[str]:
     "The columns that hold one option each, in order."
+    keys = set(keys)
     found = [key for key in keys if _ONE_OPTION.fullmatch(key) and key not in (*COLUMNS["options"], "answers")]
-    return sorted(found, key=lambda key: (len(key), key))
+    letters = takewhile(keys.__contains__, ascii_lowercase)  # from A with no gap, so a column `n` is no option
+    return sorted(found, key=lambda key: (len(key), key)) or list(letters)
 
 
 def split_named(name: object) -> str:
@@ -67,13 +74,16 @@ def _named(row: Mapping[Any, Any]) -> dict[str, Any]:
     if isinstance(values.get("question"), Mapping):  # OpenBookQA's own files put the stem and the choices inside it
         values |= {column_key(name): value for name, value in values.pop("question").items()}
     found = {name: values[key] for name, keys in COLUMNS.items() for key in reversed(keys) if key in values}
-    if "options" not in found and option_columns(values):
-        found["options"] = [values[key] for key in option_columns(values)]
+    if "options" not in found and (columns := option_columns(map(column_key, row))):
+        found["options"] = [values.get(key) for key in columns]
+        pointed = column_key(found.get("answer", ""))
+        if _ONE_OPTION.fullmatch(pointed) and pointed in values:  # the answer names its column, such as `option2`
+            found["answer"] = values[pointed]
     if "label" in values and found["answer"] is values["label"]:
         found["counts from 0"] = True  # as a `label` does everywhere on Hugging Face
     return found
 
-# %% ../../nbs/data/15_question_rows.ipynb #8b69a104
+# %% ../../nbs/data/15_question_rows.ipynb #b3346c1c
 def _text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():  # pandas makes floats of a column of numbers with gaps
         return str(int(value))
@@ -82,13 +92,25 @@ def _text(value: Any) -> str:
     return plain(as_seen(str(value)))
 
 
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ARRAY_PART = re.compile(rf"""(?P<item>{_QUOTED})(?P<gap>\s+(?=['"]))?|array\(|,\s*dtype=object\)""")
+
+
+def _literal(text: str) -> Any:
+    "The list or the dictionary that a text spells, or None."
+    if text.lstrip().startswith(("[", "{")):
+        with_commas = _ARRAY_PART.sub(lambda part: (part["item"] or "") + ("," if part["gap"] else ""), text)
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            if isinstance(parsed := ast.literal_eval(with_commas.strip()), list | dict):
+                return parsed
+    return None
+
+
 def _listed(value: Any) -> Any:
     "A list or a dictionary, from itself or from its text."
     if isinstance(value, str):
-        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
-            if isinstance(parsed := ast.literal_eval(value.strip()), list | dict):
-                return parsed
-        return [cell for cell in value.split("|") if cell.strip()]
+        parsed = _literal(value)
+        return value.strip(" |").split("|") if parsed is None else parsed
     if isinstance(value, Mapping):
         return value
     return list(value) if isinstance(value, Iterable) else [value]
@@ -97,13 +119,20 @@ def _listed(value: Any) -> Any:
 def _options(value: Any) -> tuple[list[str], list[str]]:
     "The options, and their labels if they have any."
     options, labels = _listed(value), []
-    if isinstance(options, Mapping) and "text" in options:  # {"text": [...], "label": [...]}
+    if isinstance(value, str) and value.lstrip().startswith("(A) ") and "|" not in value:  # (A) ... (B) ...
+        _, *parts = re.split(r"\(([A-Z])\) ", value)
+        options, labels = parts[1::2], parts[::2]
+    elif isinstance(options, Mapping) and "text" in options:  # {"text": [...], "label": [...]}
         options, labels = _listed(options["text"]), _listed(options.get("label", []))
     elif isinstance(options, Mapping):  # {"A": ..., "B": ...}
         options, labels = list(options.values()), list(options)
     elif all(isinstance(one, Mapping) and "text" in one for one in options):  # [{"text": ..., "label": ...}, ...]
         options, labels = [one["text"] for one in options], [one.get("label", "") for one in options]
-    return [_text(one) for one in options if not _is_empty(one)], [_text(one).upper() for one in labels]
+    filled = [_text(one) for one in options if not _is_empty(one)]
+    for number, one in enumerate(options[: len(filled)], 1):
+        if _is_empty(one):
+            raise InputError(f"option {number} is empty, and a later one is not")
+    return filled, [_text(one).upper() for one in labels]
 
 
 def _fact(value: Any) -> tuple[str, ...]:
@@ -118,7 +147,7 @@ def _fact(value: Any) -> tuple[str, ...]:
         raise InputError(f"a fact is a sentence, or a subject, a relation and an object, not {cells}")
     return tuple(cells)
 
-# %% ../../nbs/data/15_question_rows.ipynb #d1124c34
+# %% ../../nbs/data/15_question_rows.ipynb #600fcf46
 def _by_name(answer: str, options: list[str], labels: list[str]) -> int | None:
     if answer.upper() in labels[: len(options)]:
         return labels.index(answer.upper())
@@ -129,6 +158,16 @@ def _by_name(answer: str, options: list[str], labels: list[str]) -> int | None:
         return folded.index(answer.casefold().rstrip("."))
     letter = re.fullmatch(r"\(?([A-Z])[.)]?", answer.upper())
     return ord(letter[1]) - ord("A") if letter else None
+
+
+def _label_with_letters(rows: list[dict[str, Any]]) -> None:
+    "Give the options their letters, if every answer is such a letter and not every answer is an option's text."
+    answered = [row for row in rows if "answer" in row and not row["labels"]]
+    letters = [list(ascii_uppercase[: len(row["options"])]) for row in answered]
+    are_letters = all(row["answer"].upper() in own for row, own in zip(answered, letters, strict=True))
+    if are_letters and not all(row["answer"] in row["options"] for row in answered):
+        for row, own in zip(answered, letters, strict=True):
+            row["labels"] = own
 
 
 def _first_number(rows: list[dict[str, Any]], where: str) -> int | None:
@@ -158,7 +197,7 @@ def _answer(row: dict[str, Any], first: int | None) -> int:
         raise InputError(f"{row['place']}: the answer {row['answer']!r} is not among the options")
     return found
 
-# %% ../../nbs/data/15_question_rows.ipynb #3c274f6a
+# %% ../../nbs/data/15_question_rows.ipynb #12ac163a
 _MOST_QUESTION_WORDS = 1000  # CBT's longest question has about 200 tokens
 
 
@@ -180,15 +219,16 @@ def _checked(row: Any) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise InputError(f"expected a question and its options under their names, not {type(row).__name__}")
     found = _named(row)
-    for name in ("question", "options"):
-        if name not in found:
-            raise InputError(f"there is no {name}; its column may be called {', '.join(COLUMNS[name][:3])}")
+    if "question" not in found:
+        raise InputError("there is no question; its column may be called question, question_stem or query")
+    if "options" not in found:
+        raise InputError("there are no options; their column may be called options, choices or candidates")
     found["question"] = _text(found["question"])
     found["options"], found["labels"] = _options(found["options"])
     story = found.get("story", "")
-    lines = story.splitlines() if isinstance(story, str) else _listed(story)
+    lines = (_literal(story) or story.splitlines()) if isinstance(story, str) else _listed(story)
     found["story"] = "\n".join(filter(None, map(_text, lines)))
-    found["facts"] = tuple(map(_fact, _listed(found.get("facts", []))))
+    found["facts"] = tuple(_fact(one) for one in _listed(found.get("facts", [])) if not _is_empty(one))
     if "answer" in found:
         found["answer"] = _text(found["answer"])
     if not 2 <= len(found["options"]) <= MAX_CANDIDATES:
@@ -217,9 +257,11 @@ def questions_from_rows(rows: Iterable[tuple[str, Any]], where: str) -> list[Que
             raise InputError(f"{place}: {error}") from None
     if not checked_rows:
         raise InputError(f"{where}: there are no questions")
+    _label_with_letters(checked_rows)
     first, questions = _first_number(checked_rows, where), []
     for number, row in enumerate(checked_rows, 1):
         given = row.get("id", number)
+        given = int(given) if isinstance(given, float) and given.is_integer() else given  # as in `_text`
         questions.append(
             Question(
                 given if type(given) is int else str(given),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare']
 
-# %% ../../nbs/experiments/05_compare.ipynb #57a74587
+# %% ../../nbs/experiments/05_compare.ipynb #712dedf2
 import base64
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from ..core.answering import Prediction, Question
 from ..core.devices import pick_device
 from ..core.files import InputError, project_root
-from ..core.registry import configure_any, reader_named, study_for
+from ..core.registry import configure_any, reader_named, reader_names, study_for
 from ..core.settings import Settings, checked, refuse_unknown
 from ..data.own_splits import saved_questions
 from .runner import ExperimentRunner
@@ -184,9 +184,18 @@ def _prediction_row(question: Question, prediction: Prediction) -> dict[str, Any
         "correct": prediction.option == question.answer,
     }
 
-# %% ../../nbs/experiments/05_compare.ipynb #c68d70fa
+# %% ../../nbs/experiments/05_compare.ipynb #cf79e546
+def _name_of(model: str | type) -> str:
+    if not isinstance(model, type):
+        return reader_named(model).name
+    for name in reader_names():
+        if reader_named(name).network is model:
+            return name
+    raise InputError(f'{model.__name__} is not registered; put @register("a-name") above it')
+
+
 def compare(
-    models: str | Sequence[str],  # the first is the baseline
+    models: str | Sequence[str | type],  # names or registered classes; the first is the baseline
     seeds: int | Sequence[int] = 3,  # how many, or which
     preset: str = "auto",
     *,
@@ -202,7 +211,7 @@ def compare(
     **settings: Any,
 ) -> Comparison:
     "Train some readers alike, unless that has been done, and compare them."
-    names = [reader_named(model).name for model in _as_list(models)]
+    names = [_name_of(model) for model in _as_list(models)]
     if len({study_for(name).name for name in names}) != 1:
         raise InputError(
             "give one or more readers that answer the same kind of question, such as as-reader and knreader"

@@ -23,7 +23,7 @@ from .sentences import ends_a_sentence, is_prose, loose_cells, loose_facts, sent
 
 Lines = Iterable[tuple[int, str]]
 
-# %% ../../nbs/knowledge/03_tables.ipynb #7b87babf
+# %% ../../nbs/knowledge/03_tables.ipynb #b6377054
 class LeftOut:
     "The lines of a file that gave no fact, by cause."
 
@@ -47,13 +47,16 @@ class LeftOut:
 
 
 _EMPTY = ' \t\n,;|"'  # all that a spreadsheet writes for an empty row
-_COMMENT = re.compile(r"""\s*"?(#(?![\d,;|\t"])|//)""")  # not a cell such as #1, or # alone
+_COMMENT = re.compile(r"""\s*"?(#(?![\d,;|\t"])|//|% |-- )""")  # not a cell such as #1, or # alone
+_BRACKETED = re.compile(r"\s*\(([^()]+)\)[,;.]?\s*")  # (hen, IsA, bird), as papers and Python write a triple
 
 
 def _without_comments(lines: Lines, left_out: LeftOut) -> Iterator[tuple[int, str]]:
     for number, line in lines:
         if _COMMENT.match(line):
             left_out.add("a comment", number, line)
+        elif bracketed := _BRACKETED.fullmatch(line):
+            yield number, bracketed[1]
         elif line.strip(_EMPTY):
             yield number, line
 
