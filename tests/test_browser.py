@@ -34,7 +34,7 @@ def browser():
 
 
 def until(browser, condition, ignored=StaleElementReferenceException):
-    return WebDriverWait(browser, 240, ignored_exceptions=[ignored]).until(lambda _: condition())
+    return WebDriverWait(browser, 120, ignored_exceptions=[ignored]).until(lambda _: condition())
 
 
 def found(browser, selector):
@@ -62,9 +62,9 @@ def lab(browser):
         until(browser, lambda: "Idle" in found(browser, "#jp-main-statusbar")[0].text)
 
     yield open_notebook
-    server.terminate()
-    server.wait()
     browser.get("about:blank")
+    server.kill()  # its kernel sees that it is gone, and stops too
+    server.wait()
 
 
 def run_cell(browser):
@@ -106,7 +106,9 @@ def test_the_playground_follows_its_boxes(browser, lab):
 def test_an_untrusted_answer_keeps_its_bars_and_the_themes_text(browser, lab):
     page = ask(STORY, "The ___ laid an egg.", "dog,hen,fox", kb=FACTS)._repr_html_()
     output = nbformat.v4.new_output("display_data", {"text/html": page})
-    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("1", outputs=[output])]), "saved.ipynb")
+    notebook = nbformat.read(ROOT / "nbs/playground.ipynb", 4)
+    notebook.cells = [nbformat.v4.new_code_cell("answer", outputs=[output])]
+    nbformat.write(notebook, "saved.ipynb")
     lab("saved.ipynb")
     [shaded, *_] = until(browser, lambda: found(browser, ".jp-RenderedHTML span[title]"))
     assert shaded.value_of_css_property("color") == "rgb(255, 255, 255)"
