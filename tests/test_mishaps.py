@@ -152,7 +152,7 @@ def test_a_damaged_record_is_named(cli, key):
     record.write_text(text.replace(f'"{key}":', f'"{key}e":') if key else json.dumps(json.loads(text) | {"scores": {}}))
     listed = cli("runs", "--published")
     assert listed.status == 0 and (key == "train" or record.name in listed.err)  # a list can do without that one
-    assert key == "kind" or cli("report").refused(record.name, key or "no scores")  # and a report without this
+    assert cli("report").refused(record.name, key or "no scores")
 
 
 def test_the_drafts_of_a_killed_run_are_cleared_later(cli):

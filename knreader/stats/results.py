@@ -148,12 +148,15 @@ def settings_of(records: Iterable[Record]) -> list[Setting]:
             settings.append(Setting(task, kinds, Results(agreeing, preset)))
     return sorted(settings, key=lambda one: (-len(one.results.records), sum(map(ALL_KINDS.index, one.kinds.values()))))
 
-# %% ../../nbs/stats/02_results.ipynb #06ee876d
+# %% ../../nbs/stats/02_results.ipynb #0f4ce114
 def read_records(folder: Path, study: str | None = None) -> list[Record]:
     "The records in a folder such as `results/`: those of one study, or with `None` of all."
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder; run this in a checkout of knreader")
     records = [one for one in map(read_record, sorted(folder.glob("*.json"))) if one.config.model in reader_names()]
+    for record in records:  # before any table is drawn
+        if not {record.data["kind"], record.data["kinds"]["train"]} <= set(ALL_KINDS):
+            raise InputError(f"{folder / record.name}.json: damaged: its data is of no known kind")
     return [one for one in records if study in (None, study_for(one.config.model).name)]
 
 
