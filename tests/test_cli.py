@@ -21,6 +21,7 @@ ASKED = ("--question", "The XXXXX laid an egg.", "--candidates", "fox,hen")
 def files(isolated):
     Path("story.txt").write_text(STORY)
     Path("kb.tsv").write_text(TABLE)
+    Path("asked.csv").write_text("story,question,options\nA fox met a hen.,The ___ hid.,fox|hen\n")
     Path("empty.txt").write_text("\n")
     Path("words.txt").write_text("hen\nfox\n")
     Path("latin.txt").write_bytes("A café.".encode("latin-1"))
@@ -66,11 +67,11 @@ def test_a_table_as_people_save_it_gives_the_same_facts(cli, table):
         (["train", "--hidden", 0], ["hidden must be"]),
         (["train", "--task", "verbs"], ["--task", "verbs"]),
         (["evaluate", "story.txt", "--model", "frequency"], ["story.txt, line 1"]),
-        (["evaluate", "story.txt", "--model", "kb.tsv"], ["kb.tsv", "damaged"]),
+        (["evaluate", "asked.csv", "--model", "kb.tsv"], ["kb.tsv", "damaged"]),
         (["build", "story.txt", "-o", "story.txt"], ["one of the books"]),
         (["build", "story.txt", "-o", "."], ["not the name of a file"]),
         (["pack", "-o", "new/"], ["not the name of a file"]),
-        (["evaluate", "story.txt", "--model", "~nobody/" + "m" * 300], ["no such model"]),
+        (["evaluate", "asked.csv", "--model", "~nobody/" + "m" * 300], ["no such model"]),
         (["data", "download", "imagenet"], ["imagenet"]),
         (["sweep", "kb.tsv"], ["kb.tsv", "line 1"]),
         (["report"], ["results", "no such folder"]),
