@@ -106,6 +106,12 @@ def test_a_reader_may_have_weights_of_any_shape():
     assert compare([Square], questions=CLOZE, **QUICK).table["Reader"].tolist() == ["square"]
 
 
+def test_each_task_has_its_own_baseline():
+    table = compare(["as-reader"], task=["CN", "NE"], rate=[0.001, 0.002], **QUICK | {"budget": 32}).table
+    assert table["Task"].tolist() == ["CN", "CN", "NE", "NE"]
+    assert table["Valid gain"].isna().tolist() == [True, False, True, False]
+
+
 def test_questions_bring_facts_that_a_control_spoils():
     foods = ["corn", "mice", "moths", "fish", "bones"]
     questions = [
@@ -166,6 +172,9 @@ def test_test_scores_stay_hidden_unless_they_are_asked_for():
         (lambda: compare(["as-reader", "mien"]), "unknown model 'mien'"),
         (lambda: compare(["as-reader", "as-rte"]), "same kind of question"),
         (lambda: compare([ASReader, type("Stray", (ASReader,), {})]), "Stray is not registered"),
+        (lambda: compare("as-reader", hidden=[]), "list for hidden is empty"),
+        (lambda: compare("knreader", controls=3), "unknown control"),
+        (lambda: compare("as-reader", test="later"), "test must be"),
         (lambda: compare([]), "one or more readers"),
         (lambda: compare("frequency"), "nothing to train"),
         (lambda: compare("as-reader", hiden=8), "did you mean 'hidden'"),

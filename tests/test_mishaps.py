@@ -144,7 +144,7 @@ def test_a_full_or_closed_standard_output_gets_one_line(cli, monkeypatch, number
         assert cli(*command.split()).refused("standard output can't be written")
 
 
-@pytest.mark.parametrize("key", ["scores", "valid", "kinds", "kind", "train", "full", "hidden", "data", None])
+@pytest.mark.parametrize("key", ["scores", "valid", "kinds", "kind", "train", "full", "hidden", "data", "test", None])
 def test_a_damaged_record_is_named(cli, key):
     Path("results").mkdir()
     record = Path(shutil.copy(ROOT / "results" / "cpu-cn-as-reader-seed4-686c31a61e.json", "results"))

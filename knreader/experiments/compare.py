@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare']
 
-# %% ../../nbs/experiments/05_compare.ipynb #712dedf2
+# %% ../../nbs/experiments/05_compare.ipynb #1135133f
 import base64
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,7 +22,7 @@ from ..core.answering import Prediction, Question
 from ..core.devices import pick_device
 from ..core.files import InputError, project_root
 from ..core.registry import configure_any, reader_named, reader_names, study_for
-from ..core.settings import Settings, checked, refuse_unknown
+from ..core.settings import Settings, checked, refuse_unknown, switch
 from ..data.own_splits import saved_questions
 from .runner import ExperimentRunner
 from ..knowledge.listed import saved_facts
@@ -37,7 +37,7 @@ from ..runs.records import Record
 from ..runs.workspace import Workspace, configure_here, say_if_sample
 from ..stats.results import Results
 
-# %% ../../nbs/experiments/05_compare.ipynb #142053b4
+# %% ../../nbs/experiments/05_compare.ipynb #4921d425
 _CONTROLS = {"rewired": "rewired facts", "borrowed": "another question's facts", "exchanged": "another word's facts"}
 
 
@@ -48,6 +48,9 @@ def _as_list(value: Any) -> list[Any]:
 def _conditions(models: list[str], controls: list[str], preset: str, settings: dict[str, Any]) -> list[Condition]:
     takes = {model: {*vars(configure_any(preset, model=model))} - {"model", "seed", "code"} for model in models}
     refuse_unknown(settings, sorted(set[str]().union(*takes.values())), "setting")
+    for name, value in settings.items():
+        if not _as_list(value):
+            raise InputError(f"the list for {name} is empty, which leaves no runs")
     found: dict[Settings, Condition] = {}  # by their settings, so that a baseline which ignores the grid stands once
     for model in models:
         grid = {name: _as_list(value) for name, value in settings.items() if name in takes[model]}
@@ -59,7 +62,7 @@ def _conditions(models: list[str], controls: list[str], preset: str, settings: d
                 for name in grid
                 if len(grid[name]) > 1 and name not in reader_named(model).fixed
             ]
-            baseline = next(iter(found.values()), None)
+            baseline = next((one for one in found.values() if one.task == config.task), None)
             condition = found.setdefault(
                 config, Condition(", ".join([model, *varied]), config.task, chosen, against=baseline)
             )
@@ -184,7 +187,7 @@ def _prediction_row(question: Question, prediction: Prediction) -> dict[str, Any
         "correct": prediction.option == question.answer,
     }
 
-# %% ../../nbs/experiments/05_compare.ipynb #cf79e546
+# %% ../../nbs/experiments/05_compare.ipynb #67fe970d
 def _name_of(model: str | type) -> str:
     if not isinstance(model, type):
         return reader_named(model).name
@@ -216,7 +219,7 @@ def compare(
         raise InputError(
             "give one or more readers that answer the same kind of question, such as as-reader and knreader"
         )
-    spoilers = ["rewired"] if controls is True else _as_list(controls or [])
+    spoilers = ["rewired"] if controls is True else list(map(str, _as_list(controls or [])))
     refuse_unknown(spoilers, _CONTROLS, "control")
     numbers = (
         range(1, ExperimentRunner.count("seeds", seeds) + 1)
@@ -225,6 +228,7 @@ def compare(
     )
     if not numbers:
         raise InputError("give at least one seed")
+    test = switch("test", test)
     workspace = Workspace(project_root(), test=test, device=device)
     if questions is not None:
         settings["questions"] = saved_questions(questions, workspace.root / "runs" / "questions")

@@ -99,7 +99,10 @@ def _scores_from_json(stored: Stored) -> Scores:
         raise ValueError("the accuracy does not follow from the questions")
     return scores
 
-# %% ../../nbs/runs/01_records.ipynb #b2536045
+# %% ../../nbs/runs/01_records.ipynb #b7e76aaf
+_SECTIONS = ("config", "data", "machine", "training")
+
+
 def record_to_json(record: Record) -> dict[str, Any]:
     "A record as plain values."
     scores = {split: _scores_to_json(found) for split, found in record.scores.items()}
@@ -130,6 +133,9 @@ def read_record(path: Path) -> Record:
             raise InputError(f"written by a newer knreader (format {version}); upgrade to read it")
         refuse_unknown(value, [one.name for one in fields(Record)], "key")
         scores = Stored({split: _scores_from_json(found) for split, found in value["scores"].items()}, path)
+        refuse_unknown(scores, ["valid", "test"], "split")
+        if not isinstance(value["name"], str) or not all(isinstance(value[key], dict) for key in _SECTIONS):
+            raise TypeError("a value of the wrong kind")
         if "valid" not in scores:
             raise InputError("damaged: it has no scores under 'valid'")
         return Record(**value | {"config": _stored_settings(value["config"]), "scores": scores})
