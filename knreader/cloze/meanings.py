@@ -70,7 +70,7 @@ def stem(word: str, meanings: Meanings) -> str:
         return _lemma(_lemma(word))
     return re.sub(r"(?<=\w{3})(ing|ed|es|s|e)$", "", _lemma(word))
 
-# %% ../../nbs/cloze/32_meanings.ipynb #c5cee8ac
+# %% ../../nbs/cloze/32_meanings.ipynb #2f7c7fbe
 @dataclass(frozen=True)
 class Lexicon:
     "Some words, a row each."
@@ -87,10 +87,10 @@ def look_up(words: Sequence[str], meanings: Meanings) -> Lexicon:
     rows = np.array([meanings.row(word) for word in words])
     known = rows >= 0
     vectors = unit(meanings.vectors[rows] * known[:, None].astype(np.float32))
-    for place in np.flatnonzero(~known):
+    for place in np.flatnonzero(~known).tolist():
         if len(parts := re.split("[_-]", words[place])) > 1:
             vectors[place] = unit(look_up(parts, meanings).vectors.sum(0))
     rarity = np.where(known, np.log(rows + 2) / np.log(len(meanings.words) + 1), 1)
-    noun, verb = np.where(known, meanings.uses[rows].T, [[0.5], [0]]).astype(np.float32)  # most new words are nouns
+    noun, verb = np.where(known, meanings.uses[rows].T, [[0.5], [0.0]]).astype(np.float32)  # most new words are nouns
     _, stems = np.unique([stem(word, meanings) for word in words], return_inverse=True)
     return Lexicon(stems, vectors, rarity.astype(np.float32), noun, verb)

@@ -45,7 +45,7 @@ def _hidden_text(asked: Questions, group: Array, hidden: list[set[str]], lemmas:
         asked, words=spellings, tokens=np.concatenate(parts), story=story, question=question, candidates=candidates
     )
 
-# %% ../../nbs/cloze/30_unknown_words.ipynb #f82c6bed
+# %% ../../nbs/cloze/30_unknown_words.ipynb #c0cff365
 _lemma = cache(lemma)
 
 
@@ -60,7 +60,7 @@ def _words_with(fact: Fact, lemmas: Collection[str]) -> list[str]:
 
 
 def _hidden_facts(split: Split, hidden: list[set[str]]) -> tuple[Facts, Array]:
-    facts = list(split.facts)
+    facts = [split.facts[row] for row in range(len(split.facts))]
     held = [frozenset(map(_lemma, f"{fact.subject} {fact.object}".split())) for fact in facts]
     copies: dict[tuple[int, frozenset[str]], int] = defaultdict(count().__next__)
     memory = split.memory.copy()

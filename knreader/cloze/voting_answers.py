@@ -66,7 +66,7 @@ class Count:
         "The sum."
         return sum((by_candidate(one.values, one.compared, self.story.shape) for one in self.votes), self.story)
 
-# %% ../../nbs/cloze/39_voting_answers.ipynb #b696822c
+# %% ../../nbs/cloze/39_voting_answers.ipynb #6af1efb7
 MAX_STRENGTH = 1000
 _CROWD = 25  # facts for a question, half a memory: few people write so many by hand
 
@@ -145,7 +145,7 @@ class VotingAnswerer(NetworkAnswerer):
             removed = without(votes) if rank < TRIED else None
             shown.append(shown_fact(split, place) | {"votes": votes, "attention": share, "removed": removed})
         cut = with_passages(split.questions)
-        texts = [fact_parts(fact)["subject"] for fact in cut.facts]
+        texts = [fact_parts(cut.facts[row])["subject"] for row in cut.memory[0]]
         return {
             "pointing": probabilities @ count.within[0].cpu().numpy(),
             "facts": shown,

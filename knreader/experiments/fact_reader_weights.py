@@ -36,9 +36,9 @@ from ..knowledge.facts import Facts
 from ..knowledge.tables import load_facts
 from ..pretrained.meanings import make_meanings
 
-# %% ../../nbs/experiments/19_fact_reader_weights.ipynb #5c997834
-_SHOWN = ({"hen", "egg"}, {"hen", "lay"}, {"hen", "lie"}, {"lie", "egg"}, {"lay", "egg"})  # "lay" has two lemmas
-_SHOWN += ({"fox", "hen"}, {"dog", "bark"}, {"horse", "stable"})
+# %% ../../nbs/experiments/19_fact_reader_weights.ipynb #65ff4926
+_SHOWN = [{"hen", "egg"}, {"hen", "lay"}, {"hen", "lie"}, {"lie", "egg"}, {"lay", "egg"}]  # "lay" has two lemmas
+_SHOWN += [{"fox", "hen"}, {"dog", "bark"}, {"horse", "stable"}]
 
 
 def shown_in_manual(facts: Facts) -> Array:

@@ -44,7 +44,7 @@ def link_features(split: Split) -> Tensor:  # (questions, candidates, 4)
         found[rows] = sums.view(len(rows), width, -1).log1p()
     return found
 
-# %% ../../nbs/experiments/36_links.ipynb #9dfa6767
+# %% ../../nbs/experiments/36_links.ipynb #d2d218a6
 def fitted_weights(features: Tensor, answer: Tensor) -> Tensor:
     "The weights of a softmax over the candidates. The first feature is the reader's log-probability."
     weights = torch.eye(features.shape[2])[0].clone().requires_grad_()
@@ -56,11 +56,15 @@ def fitted_weights(features: Tensor, answer: Tensor) -> Tensor:
         torch.autograd.backward(value)
         return value
 
-    optimizer.step(loss)  # type: ignore[no-untyped-call]
+    optimizer.step(loss)
     return weights.detach()
 
-# %% ../../nbs/experiments/36_links.ipynb #4d96f6fb
-FACTS = {"ConceptNet": {}, "Rewired": {"control": "rewired"}, "Planted in 10% (oracle)": {"planted": 0.1}}
+# %% ../../nbs/experiments/36_links.ipynb #47b4b5eb
+FACTS: dict[str, dict[str, Any]] = {
+    "ConceptNet": {},
+    "Rewired": {"control": "rewired"},
+    "Planted in 10% (oracle)": {"planted": 0.1},
+}
 
 
 def measure_links(readers: Mapping[int, Trained], preset: str, data: str, test: bool) -> dict[str, Any]:
