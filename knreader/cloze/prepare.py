@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rewire', 'with_facts', 'own_split', 'thinned', 'provenance', 'prepare']
 
-# %% ../../nbs/cloze/03_prepare.ipynb #5426e8fd
+# %% ../../nbs/cloze/03_prepare.ipynb #bfbf451d
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -31,9 +31,10 @@ from ..data.splits import load_questions
 from ..data.vectors import NO_VECTORS, load_vectors
 from ..knowledge.facts import Facts, select
 from ..knowledge.retrieval import retrieve
+from ..knowledge.scrambling import scrambled, sentence_rows
 from ..knowledge.tables import load_facts
 
-# %% ../../nbs/cloze/03_prepare.ipynb #9c4e737e
+# %% ../../nbs/cloze/03_prepare.ipynb #3ac17700
 _SPOILED = 1 / 3  # a control that leaves up to this share of the facts as they were is a good one
 _UNSPOILED = 3 / 4  # and one that leaves more than this is none
 _DEALS = 20  # enough that even two facts all but surely swap
@@ -55,23 +56,34 @@ def _still_true(facts: Facts, dealt: Facts) -> float:
     return float((false == real if pooled else np.isin(false, real)).mean())
 
 
-def rewire(facts: Facts, seed: int = 0) -> Facts:
-    "The same subjects and relations, with the objects permuted: within each relation, if that makes them false."
-    if not len(facts):
-        return facts
-    rng, still_true = np.random.default_rng(seed), partial(_still_true, facts)
+def _rewired_triples(facts: Facts, rng: np.random.Generator) -> tuple[Facts, float]:
+    "The best deal of some triples, and the share that it leaves true."
+    still_true = partial(_still_true, facts)
     best = _dealt(facts, facts.triples[:, 1], rng)
-    is_triple = np.array(list(map(bool, facts.relations)))[facts.triples[:, 1]]  # a sentence has no object to deal
     for _ in range(_DEALS):
         if still_true(best) <= _SPOILED:
-            return best
-        best = min(best, _dealt(facts, is_triple, rng), key=still_true)
-    left = f"{still_true(best):.0%} of these {len(facts):,} facts stay true when their objects are shuffled"
-    if still_true(best) > _UNSPOILED:
-        raise InputError(f"there can be no rewired control: {left}; give triples with more different objects")
-    if still_true(best) > _SPOILED:
+            break
+        best = min(best, _dealt(facts, np.zeros(len(facts)), rng), key=still_true)
+    return best, still_true(best)
+
+
+def rewire(facts: Facts, seed: int = 0) -> Facts:
+    "The same subjects and relations, with the objects permuted: within each relation, if that makes them false."
+    rng, is_triple, true = np.random.default_rng(seed), ~sentence_rows(facts), 0.0
+    if is_triple.any():
+        dealt, share = _rewired_triples(replace(facts, triples=facts.triples[is_triple]), rng)
+        facts, true = replace(facts, triples=facts.triples.copy()), share * len(dealt)
+        facts.triples[is_triple] = dealt.triples
+    if not is_triple.all():
+        facts, true_sentences = scrambled(facts, rng)
+        true += true_sentences
+    share = true / max(len(facts), 1)
+    left = f"{share:.0%} of these {len(facts):,} facts stay true when they are shuffled"
+    if share > _UNSPOILED:
+        raise InputError(f"there can be no rewired control: {left}; give more facts, with different objects")
+    if share > _SPOILED:
         say(f"Warning: the rewired control is a weak one, since {left}.")
-    return best
+    return facts
 
 # %% ../../nbs/cloze/03_prepare.ipynb #7809777e
 def _borrowed_control(split: Split) -> Split:

@@ -62,7 +62,7 @@ def say_progress(message: str) -> None:
     else:
         say(message)
 
-# %% ../../nbs/core/02_progress.ipynb #46876667
+# %% ../../nbs/core/02_progress.ipynb #734e4e23
 @contextmanager
 def bar(label: str, total: int | None, unit: str, done: int = 0) -> Iterator[Callable[[int], object]]:
     "A progress bar, as a function to call with each amount of work finished."
@@ -75,7 +75,8 @@ def bar(label: str, total: int | None, unit: str, done: int = 0) -> Iterator[Cal
         def display(self, msg: str | None = None, pos: int | None = None) -> None:
             if msg == "":  # which is how tqdm wipes a bar
                 return _DISPLAY.show()
-            words = self.format_meter(**dict(self.format_dict) | {"ncols": 0})  # with no bar of characters
+            state: dict[str, Any] = {**self.format_dict, "ncols": 0}  # which leaves out the bar of characters
+            words = self.format_meter(**state)
             filled = f'value="{self.n}" max="{self.total}"' if self.total else ""
             _DISPLAY.show(meter=f"<progress {filled}></progress> {escape(words)}")
 

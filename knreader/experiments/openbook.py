@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_FACTS', 'BORROWED', 'RETRIEVED', 'GOLD', 'EXPERIMENT', 'openbook_table', 'openbook_verdict_table', 'openbook_plot']
 
-# %% ../../nbs/experiments/40_openbook.ipynb #b592003d
+# %% ../../nbs/experiments/40_openbook.ipynb #41f7e3b2
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -16,7 +16,7 @@ from ..reporting.notes import interval_note, source_note
 from ..reporting.tables import GAIN, SPLIT_NAMES, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
-from ..stats.verdicts import verdict
+from ..stats.verdicts import verdict, verdict_note
 
 # %% ../../nbs/experiments/40_openbook.ipynb #de7e4d3f
 def _condition(label: str, **settings: str) -> Condition:
@@ -58,7 +58,7 @@ def openbook_table(results: Results) -> Table:
     note = f"Accuracy in %; chance is 25. {_note(results)}{_retriever_note(results)} {_AUTHORS}"
     return Table("openbook", _TITLE, rows, note)
 
-# %% ../../nbs/experiments/40_openbook.ipynb #63ef995b
+# %% ../../nbs/experiments/40_openbook.ipynb #5d97e753
 _CLAIMED = 5  # points
 _RIVALS = (NO_FACTS, BORROWED)
 
@@ -71,9 +71,9 @@ def openbook_verdict_table(results: Results) -> Table:
         paired = results.runs(RETRIEVED).keys() & results.runs(rival).keys()
         row: dict[str, Any] = {"Retrieved facts against": rival.label, "Seeds": len(paired)}
         for split, name in SPLIT_NAMES.items():
-            row |= with_margin(f"{name} gain", results.gain(RETRIEVED, rival, split), len(_RIVALS))
+            row |= with_margin(f"{name} gain", results.gain(RETRIEVED, rival, split))
         rows.append(row | {"Verdict": "" if rows else found})
-    note = f"Points of accuracy, paired, and corrected for {len(_RIVALS)} comparisons. The verdict goes by the test."
+    note = f"Points of accuracy, paired. {verdict_note(len(_RIVALS))} It goes by the test."
     formats = {"Valid gain": GAIN, "Test gain": GAIN}
     title = "Our claim: retrieved facts help on OpenBookQA"
     return Table("openbook_verdict", title, rows, f"{note} {_note(results)}", formats=formats)

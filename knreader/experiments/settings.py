@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['settings_table', 'settings_accuracy_table']
 
-# %% ../../nbs/experiments/19_settings.ipynb #bde3a9b4
+# %% ../../nbs/experiments/19_settings.ipynb #8f379890
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,9 +13,9 @@ from .verdicts import CLAIMS, COMPARISONS
 from ..reporting.experiment import PAPER, Experiment
 from ..reporting.tables import GAIN, PUBLISHED_GAIN, SPLIT_NAMES, Table, with_margin
 from ..stats.results import Setting
-from ..stats.verdicts import verdict
+from ..stats.verdicts import on_a_paper, verdict, verdict_note
 
-# %% ../../nbs/experiments/19_settings.ipynb #3d477c6c
+# %% ../../nbs/experiments/19_settings.ipynb #8539e6e5
 _DATA_NOTE = "Data names the parts that are not official. 95% intervals cover seeds and questions"
 _ONE_SEED = "with one seed, only the questions."
 
@@ -37,14 +37,14 @@ def settings_table(settings: Sequence[Setting]) -> Table | None:
             row = _named(setting) | {"Seeds": len(gains[0].each) if gains[0] else 0}
             for reader in (baseline, claim.better):
                 row |= with_margin(reader.label, results.accuracy(reader, "test"))
-            row |= with_margin("Gain", gains[0], COMPARISONS) | with_margin("Over rewired", gains[1], COMPARISONS)
+            row |= with_margin("Gain", gains[0]) | with_margin("Over rewired", gains[1])
             decided = verdict(gains, claim.published, COMPARISONS)
             if gains[1] is None:  # a control can only take a gain away, so the claim can fail without one
                 alone = verdict(gains[:1], claim.published, COMPARISONS)
                 decided = "can't be told yet: no rewired control" if alone == "holds" else alone
-            rows.append(row | {"Paper gain": claim.published, "Verdict": decided})
-    note = f"Test accuracy in %. Gains are the KnReader's, paired, and corrected for {COMPARISONS} comparisons."
-    note += f" {_DATA_NOTE}; {_ONE_SEED} Paper: published by {PAPER}, mean of validation and test."
+            rows.append(row | {"Paper gain": claim.published, "Verdict": on_a_paper(decided)})
+    note = f"Test accuracy in %. Gains are the KnReader's, paired. {verdict_note(COMPARISONS)}"
+    note += f" {_DATA_NOTE}; {_ONE_SEED} Paper: published by {PAPER}, on the official test questions."
     formats = {"Gain": GAIN, "Over rewired": GAIN, "Paper gain": PUBLISHED_GAIN}
     return Table("settings", "Does knowledge help, in each setting?", rows, note, formats=formats) if rows else None
 
