@@ -16,7 +16,7 @@ from ..knowledge.sentences import fact_line
 
 _all_ = ["Grid"]  # which release 0.1 exported from here
 
-# %% ../../nbs/answers/02_answer.ipynb #ca471959
+# %% ../../nbs/answers/02_answer.ipynb #573731a0
 _WORTH_SHOWING = 0.2  # a smaller vote moves no probability by more than five points
 
 
@@ -36,7 +36,7 @@ def _signed(vote: float) -> str:
 
 
 def _listed(votes: dict[str, float]) -> str:
-    return ", ".join(f"{name} {_signed(vote)}" for name, vote in votes.items())
+    return ", ".join(f"{name} {_signed(vote)}" for name, vote in votes.items()) or "none"
 
 
 def _vote_grids(answer: str, scores: dict[str, float], evidence: dict[str, Any]) -> list[Grid]:

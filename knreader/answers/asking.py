@@ -19,7 +19,7 @@ from ..core.progress import say
 from ..data.text import unlabelled
 from ..knowledge.listed import NO_FACTS, facts_file
 
-# %% ../../nbs/answers/05_asking.ipynb #b45d1ffd
+# %% ../../nbs/answers/05_asking.ipynb #cb7ad6cc
 def _check_types(story: object, question: object, candidates: object, options: object, model: object) -> None:
     wanted = {
         "story": (story, str | os.PathLike | None, "a text or a Path"),
@@ -66,7 +66,7 @@ def ask(
     options: Sequence[str] | None = None,  # these make it multiple choice
     model: str | Path | None = None,  # a shipped reader, a baseline, a checkpoint, or the folder of a run
     kb: Any = None,  # facts in place of ConceptNet: a file, a list of sentences or triples, or a DataFrame; [] for none
-    fact_strength: float | None = None,  # for fact-reader: the most that one fact adds to the log-odds
+    fact_strength: float | None = None,  # where facts vote: about the most that one fact adds to the log-odds
 ) -> Answer:
     "Answer a question about a story."
     _check_types(story, question, candidates, options, model)
@@ -76,8 +76,6 @@ def ask(
         options = _texts(options, "options")
     if options is not None and candidates is not None:
         raise InputError("give candidates for a blank or options to choose from, not both")
-    if options is not None and fact_strength is not None:
-        raise InputError("a fact strength is for a blank; leave it out of a multiple-choice question")
     if isinstance(kb, str | Path) and str(story) == str(kb) == "-":
         raise InputError("the story and the facts can't both come from standard input")
     if isinstance(story, str) and os.path.isfile(story):
@@ -97,7 +95,7 @@ def ask(
 
         bare = options if isinstance(options, str) else unlabelled(options)
         with facts_file(kb) as table:
-            found = choose(typed, question, bare, str(model or "as-rte"), table)
+            found = choose(typed, question, bare, str(model or "as-rte"), table, fact_strength)
         if bare != options:
             found = _with_labels(found, options)
     for note in found.evidence["notes"]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_OPTIONS', 'MOST_TRIED', 'recased', 'choose']
 
-# %% ../../nbs/answers/04_choice.ipynb #27ad2a72
+# %% ../../nbs/answers/04_choice.ipynb #07488c34
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -25,10 +25,11 @@ from ..data.mctest import Choice, Story
 from ..data.text import Sentence, split_sentences, uncased
 from ..knowledge.facts import Fact
 from ..knowledge.options import facts_for_options, pasted
-from ..knowledge.sentences import fact_parts
+from ..knowledge.sentences import as_written, fact_parts
 from ..mctest.baselines import pick
 from ..mctest.parsing import parse
 from ..mctest.readers import ChoiceAnswerer
+from ..mctest.votes import Tally, tally
 from ..mctest.words import story_sentences
 from ..openbook.reader import OpenBookAnswerer
 
@@ -76,7 +77,7 @@ def _evidence(story: Typed, options: Sequence[str], found: dict[str, Any]) -> di
     statements = zip(options, found.pop("statements", []), strict=False)
     return evidence | {"statements": [{"option": option} | one for option, one in statements]} | found
 
-# %% ../../nbs/answers/04_choice.ipynb #f96eaf12
+# %% ../../nbs/answers/04_choice.ipynb #ba923d89
 MAX_OPTIONS = 26
 MOST_TRIED = 15  # facts, each of which costs a reading; four options and the question bring no more
 
@@ -123,6 +124,27 @@ def _effect(before: Array, after: Array, options: Sequence[str]) -> dict[str, An
     return {"answer": options[pick(after, options)], "change": float((after - before)[pick(before, options)])}
 
 
+def _by_option(votes: Array, options: Sequence[str]) -> dict[str, float]:
+    return {option: vote for option, vote in zip(options, votes.tolist(), strict=True) if vote}
+
+
+def _votes(counted: Tally, facts: list[Fact], options: Sequence[str]) -> dict[str, Any]:
+    "The evidence on facts that voted, in the fact-reader's form."
+    scores, sizes = counted.probabilities(), abs(counted.fact_votes).sum(1)
+    shown = []
+    for n in (-sizes).argsort(kind="stable").tolist():
+        own = {"votes": _by_option(counted.fact_votes[n], options), "attention": float(sizes[n] / (sizes.sum() or 1))}
+        shown.append(fact_parts(facts[n]) | own | {"removed": _effect(scores, counted.probabilities(n), options)})
+    voting = sorted(zip(counted.passages, counted.passage_votes, strict=True), key=lambda one: -abs(one[1]).sum())
+    return {
+        "facts": shown,
+        "no_facts": _effect(scores, counted.probabilities(slice(None)), options) if facts else None,
+        "strength": counted.strength,
+        "story_scores": dict(zip(options, counted.story.tolist(), strict=True)),
+        "passages": [{"text": as_written(one.subject), "votes": _by_option(votes, options)} for one, votes in voting],
+    }
+
+
 def _open_book(reader: OpenBookAnswerer, asked: Question, kb: Path | None) -> tuple[Array, dict[str, Any]]:
     "The probabilities and the evidence of a reader that retrieves its own facts."
     question, options = _capitalised(asked.question, {"i"}, [0]), tuple(map(uncased, asked.options))
@@ -138,10 +160,13 @@ def _answer(asked: Question, scores: Array, evidence: dict[str, Any]) -> Answer:
     return Answer(best, dict(zip(asked.options, scores.tolist(), strict=True)), evidence)
 
 
-def choose(story: Typed, question: str, given: Sequence[str], model: str, kb: Path | None = None) -> Answer:
+def choose(
+    story: Typed, question: str, given: Sequence[str], model: str, kb: Path | None = None, strength: float | None = None
+) -> Answer:
     "The answer to a multiple-choice question."
     asked = Question(1, story.text, tidy(question, "the question"), tuple(_options(given)))
     reader = load_reader(model, "choice", torch.device("cpu"))
+    reader = reader if strength is None else reader.with_strength(strength)
     notes = [*unknown_words(story.tokens, reader.words), *reader.notes]
     evidence = {"model": Path(model).name, "question": asked.question, "story": story.text, "notes": notes}
     if isinstance(reader, OpenBookAnswerer):
@@ -149,11 +174,18 @@ def choose(story: Typed, question: str, given: Sequence[str], model: str, kb: Pa
         return _answer(asked, scores, evidence | found)
     assert isinstance(reader, ChoiceAnswerer)
     [facts] = facts_for_options([asked], kb)
-    if kb and not facts:
-        outcome = "none is used" if story.text else "with no story, the answer is a guess"
-        notes.append(f"Warning: no fact shares a word with the question or an option, so {outcome}.")
-    story = _with_facts(asked, facts) if facts else story
-    scores, found = reader.explain(_asked(reader, story, asked))
-    evidence |= {"story": story.text} | _evidence(story, asked.options, found)
-    evidence |= _facts_in_story(reader, asked, facts, scores) if facts else {"facts": [], "no_facts": None}
+    story = _with_facts(asked, facts) if facts and not reader.counts_votes else story
+    put = _asked(reader, story, asked)
+    scores, found = reader.explain(put)
+    evidence |= {"story": story.text, "facts": [], "no_facts": None} | _evidence(story, asked.options, found)
+    is_used = bool(facts)
+    if kb and reader.counts_votes:
+        counted = tally(put, scores, facts, reader.strength)
+        scores, is_used = counted.probabilities(), bool(counted.fact_votes.any()) or counted.strength == 0
+        evidence |= _votes(counted, facts, asked.options)
+    elif facts:
+        evidence |= _facts_in_story(reader, asked, facts, scores)
+    if kb and not is_used:
+        outcome = "the story decides" if story.text else "with no story, the answer is a guess"
+        notes.append(f"Warning: no fact ties an option to the question, so {outcome}.")
     return _answer(asked, scores, evidence)

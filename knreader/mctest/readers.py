@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = ['SHIPPED', 'UNTRAINED', 'NOT_JOINT', 'ChoiceAnswerer', 'WindowAnswerer', 'answer', 'JointAnswerer', 'load_joint']
 
-# %% ../../nbs/mctest/18_readers.ipynb #5ed5c6de
+# %% ../../nbs/mctest/18_readers.ipynb #5a11da90
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from scipy.special import softmax
 
-from ..core.answering import Answerer, Prediction, Question
+from ..core.answering import Answerer, Prediction, Question, checked_strength
 from ..core.cache import Array, Arrays
+from ..core.progress import counted
 from ..core.registry import Reader, add_reader, defaults
 from ..core.studies import Study
 from ..data.mctest import Story
@@ -35,12 +37,15 @@ from .matcher import Ranker
 from .parts import ENTAILMENT, TEACHER, baseline_study
 from .run_data import as_stories
 from .study import MCTEST
+from .votes import tally
 
-# %% ../../nbs/mctest/18_readers.ipynb #63385361
+# %% ../../nbs/mctest/18_readers.ipynb #51bdce31
 class ChoiceAnswerer(Answerer):
     "A reader of multiple-choice questions."
 
     parses = False  # whether it parses, and so needs names to have their capitals
+    counts_votes = False  # whether facts vote, or are read as part of the story
+    strength: float | None = None  # of the votes, if the user has set one
 
     @abstractmethod
     def probabilities(self, stories: Sequence[Story]) -> list[Array]:
@@ -50,10 +55,23 @@ class ChoiceAnswerer(Answerer):
         "The probabilities for a story's only question, and its evidence."
         return self.probabilities([story])[0], {}
 
+    def with_strength(self, strength: float) -> Self:
+        if not self.counts_votes:
+            return super().with_strength(strength)
+        told = copy(self)
+        told.strength = checked_strength(strength)
+        return told
+
     def predict(self, questions: Sequence[Question], kb: Path | None = None) -> list[Prediction]:
-        told = map(pasted, questions, facts_for_options(questions, kb))
-        replies = zip(questions, self.probabilities(as_stories(told)), strict=True)
-        return [Prediction(pick(row, question.options), row) for question, row in replies]
+        each = facts_for_options(questions, kb)
+        stories = as_stories(questions if self.counts_votes else map(pasted, questions, each))
+        rows = self.probabilities(stories)
+        if self.counts_votes and (kb or any(each)):
+            singly = [replace(story, questions=(choice,)) for story in stories for choice in story.questions]
+            for n in counted(range(len(rows)), "Counting votes", len(rows), "questions"):
+                if kb or each[n]:
+                    rows[n] = tally(singly[n], rows[n], each[n], self.strength).probabilities()
+        return [Prediction(pick(row, one.options), row) for one, row in zip(questions, rows, strict=True)]
 
 
 @dataclass
@@ -65,7 +83,7 @@ class WindowAnswerer(ChoiceAnswerer):
     def probabilities(self, stories: Sequence[Story]) -> list[Array]:
         return [softmax(row[row > ABSENT]) for row in window_terms(stories) @ self.weights]
 
-# %% ../../nbs/mctest/18_readers.ipynb #6b3d076f
+# %% ../../nbs/mctest/18_readers.ipynb #8ec06995
 def answer(saved: Saved, items: Sequence[Item]) -> list[Arrays]:
     "For each item, the options' probabilities and the evidence."
     reader, rte = saved.find(Joint), saved.find(Entailment)
@@ -76,7 +94,7 @@ def answer(saved: Saved, items: Sequence[Item]) -> list[Arrays]:
 class JointAnswerer(ChoiceAnswerer):
     "A trained joint reader."
 
-    parses = True
+    parses = counts_votes = True
 
     def __init__(self, saved: Saved) -> None:
         reader = saved.find(Joint)

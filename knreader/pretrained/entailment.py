@@ -133,9 +133,11 @@ def load_tuned(path: Path, device: torch.device) -> CrossEncoder:
         cross_encoder.tuned.load_state_dict(as_tensors(group(arrays, "tuned")))
     return cross_encoder
 
-# %% ../../nbs/pretrained/03_entailment.ipynb #6061a550
+# %% ../../nbs/pretrained/03_entailment.ipynb #f7114994
 class PretrainedAnswerer(JointAnswerer):
     "The shipped joint reader, and then a tuned cross-encoder."
+
+    counts_votes = False  # the cross-encoder reads facts as sentences
 
     def __init__(self, path: str, device: torch.device) -> None:
         self.cross_encoder = load_tuned(Path(path or SHIPPED), device)
