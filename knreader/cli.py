@@ -33,7 +33,7 @@ from .data.fetching import download_all
 from .data.sample import SAMPLE_NOTICE
 from .knowledge.facts import SOURCES
 
-# %% ../nbs/cli.ipynb #4c9ad9d2
+# %% ../nbs/cli.ipynb #eacdd584
 Output = tuple[dict[str, Any], str]
 FILE = click.Path(path_type=Path, readable=False)
 
@@ -80,7 +80,7 @@ def _one_of(*names: str) -> click.Choice[str]:
 _fact_strength = click.option(
     "--fact-strength",
     type=float,
-    help="For fact-reader: the most that a fact adds to the log-odds. High for your own facts, low for ConceptNet.",
+    help="For fact-reader and as-rte: what a fitting fact adds to the log-odds. High for yours, low for ConceptNet.",
 )
 _device = click.option("--device", type=_one_of("auto", "cpu", "cuda"), default="auto", help="Where to compute.")
 

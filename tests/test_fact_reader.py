@@ -107,8 +107,8 @@ def test_the_strength_is_checked_at_every_door(cli):
     assert cli(*asking, "--model", "knreader", "--fact-strength", "2").refused("fact-reader")
     with pytest.raises(InputError, match="must be a number"):
         evaluate([row], "fact-reader", FACTS, fact_strength="high")
-    with pytest.raises(InputError, match="for a blank"):
-        ask(STORY, "Who ran?", options=["fox", "hen"], fact_strength=1)
+    with pytest.raises(InputError, match="have a strength"):
+        ask(STORY, "Who ran?", options=["fox", "hen"], model="sliding-window", fact_strength=1)
 
 
 @pytest.mark.parametrize("question", ["A ___", "The ___ " + "laid eggs and " * 30])

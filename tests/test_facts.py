@@ -5,6 +5,7 @@ import json
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from conftest import needs_spacy
@@ -162,6 +163,27 @@ def test_a_choice_follows_its_fact_and_says_so(story):
         row = {"story": story, "question": WHICH, "options": OPTIONS}
         for rows, given in [([row], kb), ([row | {"facts": kb}], None)]:
             assert evaluate(rows, found.evidence["model"], given)["predictions"] == [flier]
+
+
+@needs_spacy
+def test_the_votes_on_a_choice_add_up_whatever_the_order_and_the_case():
+    story, kb = "Tom had a wug. The blicket flew off.", ["Wugs cannot fly.", ("blicket", "CapableOf", "fly")]
+    found = ask(story, WHICH, options=OPTIONS, kb=kb, fact_strength=2)
+    voters, from_story = found.evidence["facts"] + found.evidence["passages"], found.evidence["story_scores"]
+    odds = np.exp([from_story[one] + sum(voter["votes"].get(one, 0) for voter in voters) for one in OPTIONS])
+    assert list(odds / odds.sum()) == pytest.approx(list(found.scores.values())) and found.evidence["strength"] == 2
+    turned = ask(story.upper(), WHICH.upper(), options=OPTIONS[::-1], kb=kb[::-1], fact_strength=2)
+    assert turned.scores == pytest.approx(found.scores)
+
+
+def test_a_reader_without_votes_finds_the_facts_in_its_story():
+    found = ask("Tom slept", WHICH, options=OPTIONS, kb=[("blicket", "CapableOf", "fly")], model="sliding-window")
+    pasted, bare = (
+        ask(story, WHICH, options=OPTIONS, model="sliding-window") for story in ("Tom slept. A blicket can fly.", "Tom slept")
+    )
+    assert found.scores == pasted.scores != bare.scores and found.evidence["story"] == pasted.evidence["story"]
+    change = bare.scores[found.answer] - found.scores[found.answer]
+    assert found.evidence["facts"][0]["removed"]["change"] == pytest.approx(change)
 
 
 def test_only_a_choice_with_facts_needs_no_story(cli):

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PER_OPTION', 'content', 'words_of', 'held_by', 'options_in', 'facts_for_options', 'pasted']
 
-# %% ../../nbs/knowledge/11_options.ipynb #4e721904
+# %% ../../nbs/knowledge/11_options.ipynb #7dec321e
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,17 +14,21 @@ from functools import lru_cache
 from pathlib import Path
 
 from ..core.answering import BLANKS, Question
-from ..data.lemmas import is_stop_word, lemma
+from ..data.lemmas import is_stop_word, lemma, other_numbers
 from ..data.text import tokenize, uncased
 from .english import in_english, names_in
 from .fact_index import facts_about
 from .facts import Fact
 from .listed import own_facts
 
-# %% ../../nbs/knowledge/11_options.ipynb #233f22a8
+# %% ../../nbs/knowledge/11_options.ipynb #ed18355b
 @lru_cache(maxsize=100_000)
 def _lemma_of(word: str) -> str | None:
-    return None if is_stop_word(word) else lemma(word)
+    if is_stop_word(word):
+        return None
+    if other_numbers(word):  # no dictionary knows that wumbles are more than one wumble, so both lose their ending
+        return re.sub(r"(?<=\w{3})[es]+$", "", word.lower())
+    return lemma(lemma(word))  # the lemma of lays is lay, and that of lay is lie
 
 
 def content(words: Iterable[str]) -> set[str]:

@@ -15,7 +15,7 @@ from ..data.lemmas import STOP_WORDS
 from ..data.text import BRACKETS, plain, split_sentences, tokenize, uncased, written
 from .facts import RELATIONS, Fact, node_name, relation_name
 
-# %% ../../nbs/knowledge/07_sentences.ipynb #cfa18d15
+# %% ../../nbs/knowledge/07_sentences.ipynb #b887c246
 MAX_SENTENCE = 100  # words
 _LEANING = {"it", "its", "they", "their", "he", "his", "she", "her", "this", "that", "these", "but", "so", "however"}
 
@@ -42,7 +42,7 @@ def sentence_facts(text: str, place: str) -> list[Fact]:
 def as_written(sentence: str) -> str:
     "The tokens of a sentence fact as text."
     tokens = (token.upper() if token.upper() in BRACKETS.values() else token for token in sentence.split())
-    text = written(tokens).replace("_", " ")
+    text = written(tokens).replace("_", " ").replace(" can not ", " cannot ")  # which the tokenizer cuts in two
     return text[:1].upper() + text[1:]
 
 # %% ../../nbs/knowledge/07_sentences.ipynb #52d464a1

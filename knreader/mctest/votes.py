@@ -111,7 +111,7 @@ def reworded(fact: Fact, asked: Sentence, options: Sequence[set[str]]) -> Fact:
     )
     return fact._replace(subject=subject, object=object_)
 
-# %% ../../nbs/mctest/19_votes.ipynb #7ccbb7ed
+# %% ../../nbs/mctest/19_votes.ipynb #6c42277f
 def links(story: Sequence[str], asked: Sentence, options: Sequence[set[str]], facts: Sequence[Fact]) -> Array:
     "How well each fact ties each option to the story: (facts, options), from -1 to 1."
     sentences = (content(sentence) for sentence in split_sentences(story))
@@ -126,10 +126,16 @@ def links(story: Sequence[str], asked: Sentence, options: Sequence[set[str]], fa
     return found
 
 
+_WISHING = frozenset("want mean plan hope wish intend try".split())
+
+
 def _passages(story: Sequence[str], asked: Sentence, options: Sequence[set[str]]) -> list[Fact]:
     "For each option, the few passages about it that share most with the question, and of those the latest."
     naming = {word for word in set(story) if options_in(content([word]), options)}
-    latest_first = dict.fromkeys(reversed(list(passages(story, naming))))
+    cut = list(passages(story, naming))
+    if not content(asked) & _WISHING:
+        cut = [passage for passage in cut if not content(passage) & _WISHING]
+    latest_first = dict.fromkeys(reversed(cut))
     ranked = sorted(latest_first, key=lambda passage: -len(content(passage) & content(asked)))
     about = [options_in(content(passage), options) for passage in ranked]
     best = (
