@@ -179,7 +179,8 @@ def test_the_votes_on_a_choice_add_up_whatever_the_order_and_the_case():
 def test_a_reader_without_votes_finds_the_facts_in_its_story():
     found = ask("Tom slept", WHICH, options=OPTIONS, kb=[("blicket", "CapableOf", "fly")], model="sliding-window")
     pasted, bare = (
-        ask(story, WHICH, options=OPTIONS, model="sliding-window") for story in ("Tom slept. A blicket can fly.", "Tom slept")
+        ask(story, WHICH, options=OPTIONS, model="sliding-window")
+        for story in ("Tom slept. A blicket can fly.", "Tom slept")
     )
     assert found.scores == pasted.scores != bare.scores and found.evidence["story"] == pasted.evidence["story"]
     change = bare.scores[found.answer] - found.scores[found.answer]

@@ -21,6 +21,7 @@ from knreader.experiments.paper import BASELINE
 from knreader.experiments.runner import ExperimentRunner
 from knreader.experiments.slides import DISTANCE, WINDOW
 from knreader.experiments.verdicts import CLAIMS, COMPARISONS
+from knreader.experiments.written_cases import CASES, read_cases, weights_digest
 from knreader.reporting.figures import Plot
 from knreader.runs.records import read_record, run_name, write_record
 from knreader.stats.intervals import BLOCKS, Estimate
@@ -148,6 +149,12 @@ def test_every_link_leads_somewhere():
         pages[path] = "".join(line for cell in cells if cell["cell_type"] == "markdown" for line in cell["source"])
     links = [path.parent / to for path, text in pages.items() for to in re.findall(r"\]\(([\w./-]+)[#)]", text)]
     assert len(links) > 50 and [link for link in links if not link.exists()] == []
+
+
+def test_the_written_cases_and_their_readers_are_the_ones_that_were_measured():
+    halves = json.loads((ROOT / "results" / "measured" / "written_cases.json").read_text())["halves"]
+    present = {path.stem: (digest(read_cases(path.stem)), weights_digest()) for path in CASES.iterdir()}
+    assert {half: (own["cases"], own["weights"]) for half, own in halves.items()} == present, "run exp_written_cases"
 
 
 def test_the_shipped_readers_are_the_ones_that_were_measured():

@@ -70,7 +70,7 @@ def measure_language(name: str, size: int, data: str, device: torch.device) -> d
         tasks[task] |= {"right": digits}
     return {"version": 1, "model": name, "facts": table.kind, "tasks": tasks}
 
-# %% ../../nbs/experiments/32_language.ipynb #6b061776
+# %% ../../nbs/experiments/32_language.ipynb #0a6340f6
 _TWINS = {"knreader": "as-reader", "lm with facts": "lm"}
 
 
@@ -88,7 +88,7 @@ def language_table(measured: dict[str, Any]) -> Table:
     kinds = ", ".join(f"{task} {own['kind']}" for task, own in measured["tasks"].items())
     note = (
         f"Accuracy in % on a random sample of validation questions. Data: {kinds}, facts {measured['facts']}."
-        f" lm is {measured['model']}, untuned, with up to {PROMPT_FACTS} facts in its prompt; it may have read these"
+        f" lm is {measured['model']}, untuned, with up to {PROMPT_FACTS} facts in English; it may have read these"
         " books. The others are the shipped readers (preset cpu, twice as long). 95% intervals cover questions."
         " Gains are paired, over the row above."
     )
