@@ -16,7 +16,7 @@ from ..knowledge.sentences import fact_line
 
 _all_ = ["Grid"]  # which release 0.1 exported from here
 
-# %% ../../nbs/answers/02_answer.ipynb #573731a0
+# %% ../../nbs/answers/02_answer.ipynb #e91a31f0
 _WORTH_SHOWING = 0.2  # a smaller vote moves no probability by more than five points
 
 
@@ -80,7 +80,7 @@ def _detail_grids(answer: str, scores: dict[str, float], evidence: dict[str, Any
     if facts and not any(fact["removed"] for fact in facts):
         caption = f"Without the facts in its prompt, P({answer}) moves by {_moved(evidence['no_facts'], answer)}"
         grids.append((caption, [["Fact"], *([fact_line(fact)] for fact in facts)]))
-    if telling := [one for one in passages if max(map(abs, one["votes"].values())) >= _WORTH_SHOWING][:3]:
+    if telling := [one for one in passages if max(map(abs, one["votes"].values()), default=0) >= _WORTH_SHOWING][:3]:
         rows = [[one["text"], _listed(one["votes"])] for one in telling]
         grids.append(("Passages that count toward the story", [["Passage", "Vote"], *rows]))
     statements = {one["option"]: one for one in evidence.get("statements", [])}

@@ -77,7 +77,7 @@ def _evidence(story: Typed, options: Sequence[str], found: dict[str, Any]) -> di
     statements = zip(options, found.pop("statements", []), strict=False)
     return evidence | {"statements": [{"option": option} | one for option, one in statements]} | found
 
-# %% ../../nbs/answers/04_choice.ipynb #ba923d89
+# %% ../../nbs/answers/04_choice.ipynb #aefb42fd
 MAX_OPTIONS = 26
 MOST_TRIED = 15  # facts, each of which costs a reading; four options and the question bring no more
 
@@ -115,7 +115,9 @@ def _facts_in_story(reader: ChoiceAnswerer, question: Question, facts: list[Fact
 def _fact_effects(facts: list[Fact], scores: Array, after: Sequence[Array], options: Sequence[str]) -> dict[str, Any]:
     "The facts, the weightiest first. `after` has the probabilities without each, and last those with none."
     *effects, no_facts = (_effect(scores, one, options) for one in after)
-    shown = [fact_parts(fact) | {"attention": None, "removed": moved} for fact, moved in zip_longest(facts, effects)]
+    shown: list[dict[str, Any]] = [
+        {**fact_parts(fact), "attention": None, "removed": moved} for fact, moved in zip_longest(facts, effects)
+    ]
     shown.sort(key=lambda fact: -abs(fact["removed"]["change"]) if fact["removed"] else 1)
     return {"facts": shown, "no_facts": no_facts if facts else None}
 
@@ -168,7 +170,8 @@ def choose(
     reader = load_reader(model, "choice", torch.device("cpu"))
     reader = reader if strength is None else reader.with_strength(strength)
     notes = [*unknown_words(story.tokens, reader.words), *reader.notes]
-    evidence = {"model": Path(model).name, "question": asked.question, "story": story.text, "notes": notes}
+    evidence: dict[str, Any] = {"model": Path(model).name, "question": asked.question}
+    evidence |= {"story": story.text, "notes": notes}
     if isinstance(reader, OpenBookAnswerer):
         scores, found = _open_book(reader, asked, kb)
         return _answer(asked, scores, evidence | found)
