@@ -39,7 +39,7 @@ def _products(tokens: int, width: int, hidden: int, dtype: torch.dtype, device: 
 
     return work
 
-# %% ../../nbs/bench/02_encoder.ipynb #c80ac3b5
+# %% ../../nbs/bench/02_encoder.ipynb #f09206a2
 def _onednn_products(tokens: int, width: int, hidden: int) -> Callable[[int], None]:
     rows, gates = min(tokens, 2048), 3 * hidden
     sizes = [size for d in (width, hidden) for size in [(rows, d, gates), (rows, gates, d), (d, rows, gates)]]
@@ -56,9 +56,12 @@ def time_bigru(
     lengths: Array, device: torch.device, rounds: int, width: int = 100, hidden: int = 256
 ) -> dict[str, Any]:
     "Seconds for a forward and backward pass over stories of these lengths."
-    tokens, bigru, layout = int(lengths.sum()), BiGRU(width, hidden).to(device), Layout.everywhere(lengths)
+    tokens = int(lengths.sum())
+    bigru = BiGRU(width, hidden).to(device)
+    layout = Layout.everywhere(lengths)
     vectors = torch.randn(tokens, width, device=device)
-    padded, rows = pad_sequence(list(vectors.split(lengths.tolist()))), torch.arange(tokens, device=device)
+    padded = pad_sequence(list(vectors.split(lengths.tolist())))
+    rows = torch.arange(tokens, device=device)
     gradients = [torch.randn(*x.shape[:-1], 2 * hidden, device=device) for x in (vectors, padded)]
 
     def finish(states: Tensor, inputs: Tensor, gradient: Tensor) -> None:

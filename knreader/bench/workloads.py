@@ -19,7 +19,7 @@ from ..core.progress import counted
 from ..data.questions import Questions
 from ..knowledge.facts import RELATIONS, Facts
 
-# %% ../../nbs/bench/01_workloads.ipynb #88c4a87c
+# %% ../../nbs/bench/01_workloads.ipynb #cf489e45
 WORDS = 48_000
 
 
@@ -38,14 +38,13 @@ def synthetic(questions: int, asked: int = 2, length: int = 470, facts: int = 50
     question = windows(questions, 35, 0.6, int(story[-1].sum()))
     tokens = words(int(question[-1].sum()))
     candidates = np.array([rng.choice(np.unique(tokens[at : at + n])[25:125], 10, replace=False) for at, n in story])
-    zeros, names = np.zeros(questions, dtype=np.int64), [f"w{n}" for n in range(WORDS)]
+    zeros = np.zeros(questions, dtype=np.int64)
+    names = [f"w{n}" for n in range(WORDS)]
     made = Questions(names, [""], tokens, story, question, question[:, 1] // 2, candidates, zeros, zeros, zeros)
 
     nouns, noun = np.unique(candidates, return_inverse=True)
-    share, objects = (
-        facts // 10,
-        [" ".join(names[w] for w in part[: 1 + n % 4]) for n, part in enumerate(words(80_000).reshape(-1, 4))],
-    )
+    share = facts // 10
+    objects = [" ".join(names[w] for w in part[: 1 + n % 4]) for n, part in enumerate(words(80_000).reshape(-1, 4))]
     subjects = np.where(
         rng.random(len(nouns) * share) < 0.5, nouns.repeat(share), WORDS + rng.integers(20_000, size=len(nouns) * share)
     )

@@ -49,7 +49,7 @@ class Batch:
     memory: Memory | None  # None if no question has a fact
     counts: Array  # (questions,): how many mentions each has, on the host
 
-# %% ../../nbs/cloze/04_batches.ipynb #9e9a5e3b
+# %% ../../nbs/cloze/04_batches.ipynb #437f1477
 class Batcher:
     "Makes batches from one split."
 
@@ -76,7 +76,9 @@ class Batcher:
         if not (filled := places >= 0).any():
             return None
         triples = self.split.facts.triples[places[filled]] + [0, len(self.split.facts.nodes), 0]
-        link, chain, ends = np.zeros(len(triples), dtype=np.int64), list[Text](), []
+        link = np.zeros(len(triples), dtype=np.int64)
+        chain = list[Text]()
+        ends = []
         for phrase in triples.T:
             first, this_link = self.distinct("facts", link * len(self._phrases) + phrase)
             windows = self._phrases[phrase[first]]
@@ -102,10 +104,11 @@ class Batcher:
         mention[real], owner[real] = size + np.arange(counts.sum()), np.concatenate(which)
         columns = torch.arange(questions.candidates.shape[1], device=self.device)
         candidate = upload(owner, self.device)[:, None] == columns[:, None]
-        text, answer = Text(self._words(windows), layout), upload(questions.answer[rows], self.device)
+        text = Text(self._words(windows), layout)
+        answer = upload(questions.answer[rows], self.device)
         return Batch(text, upload(mention, self.device), candidate, answer, self._memory(rows), counts)
 
-# %% ../../nbs/cloze/04_batches.ipynb #6532438b
+# %% ../../nbs/cloze/04_batches.ipynb #6a560e97
 class Renaming(Batcher):
     "Makes training batches in which some names are strangers."
 
@@ -115,7 +118,8 @@ class Renaming(Batcher):
         super().__init__(split, vocabulary, device)
         self._shuffle = shuffle
         asked, size = split.questions, len(vocabulary)
-        rows, counts = vocabulary.rows(asked.words), np.bincount(asked.tokens, minlength=len(asked.words))
+        rows = vocabulary.rows(asked.words)
+        counts = np.bincount(asked.tokens, minlength=len(asked.words))
         capitals = counts * np.array([len(word) > 1 and word[0].isupper() for word in asked.words])
         names = np.bincount(rows, capitals, size) > 0.95 * np.bincount(rows, counts, size)
         names &= np.bincount(rows[asked.candidates[asked.candidates >= 0]], minlength=size) > 0

@@ -17,7 +17,7 @@ from ..data.text import BLANK
 from ..data.vectors import NO_VECTORS
 from ..knowledge.facts import Fact, collect
 
-# %% ../../nbs/cloze/11_control.ipynb #a91dcc25
+# %% ../../nbs/cloze/11_control.ipynb #63d52f68
 _FOODS = [start + end for start in ("bl", "dr", "gl", "pr", "sn", "tw") for end in ("iv", "oob", "ax")]
 _CREATURES = [start + end for start in ("f", "j", "m", "v", "w", "z") for end in ("ubble", "arn", "eep")]
 
@@ -27,7 +27,9 @@ def _control_split(size: int, rng: random.Random, permuted: bool) -> Split:
     row_of = {(facts[row].subject, facts[row].object): row for row in range(len(facts))}
     clozes, memory = [], []
     for position in range(size):
-        foods, creatures, asked = rng.sample(_FOODS, 10), rng.sample(_CREATURES, 10), rng.randrange(10)
+        foods = rng.sample(_FOODS, 10)
+        creatures = rng.sample(_CREATURES, 10)
+        asked = rng.randrange(10)
         story = tuple(("a", creature, "came", ".") for creature in rng.sample(creatures, 10))
         question = ("the", BLANK, "ate", foods[asked], ".")
         clozes.append(Cloze(story, question, tuple(sorted(creatures)), creatures[asked], "control", position))

@@ -47,10 +47,12 @@ class Split:
         renumbered = np.append(used[:-1].cumsum() - 1, -1).astype(np.int32)
         return type(self)(self.questions, self.facts.take(np.flatnonzero(used[:-1])), renumbered[self.memory])
 
-# %% ../../nbs/cloze/02_dataset.ipynb #665df126
+# %% ../../nbs/cloze/02_dataset.ipynb #a146cfd7
 def borrowed(split: Split) -> Split:
     "The same questions, each with another's facts."
-    book, rng, size = split.questions.book, np.random.default_rng(0), len(split)
+    book = split.questions.book
+    rng = np.random.default_rng(0)
+    size = len(split)
     lender = (np.arange(size) + rng.integers(1, max(size, 2), size)) % size
     for one in np.unique(book) if (book != book[0]).any() else ():
         lender[book == one] = rng.choice(np.flatnonzero(book != one), (book == one).sum())

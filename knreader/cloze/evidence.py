@@ -57,7 +57,7 @@ def cases(reader: ASReader, batcher: Batcher, views: dict[str, Array]) -> dict[s
             found[f"{rank} {outcome}"] = case(reader, batcher, views, ranked[place])
     return found
 
-# %% ../../nbs/cloze/12_evidence.ipynb #1c213e3c
+# %% ../../nbs/cloze/12_evidence.ipynb #41137a0e
 _EVENTS = {"Causes", "Entails", "HasFirstSubevent", "HasLastSubevent", "HasPrerequisite", "HasSubevent"}
 _FACT_FLAGS = ("covered", "linked", "event", "attended", "surface")
 
@@ -87,7 +87,8 @@ def _fact_flags(split: Split, favourite: Array) -> dict[str, Array]:
         words = {counting[token] for token in asked.span(asked.question[n])} - {answer}
         about = [row for row in memory if row >= 0 and answer in held(row)]
         top = held(memory[favourite[n]]) if memory[favourite[n]] >= 0 else set()
-        linked, event = any(held(row) & words for row in about), any(split.facts[r].relation in _EVENTS for r in about)
+        linked = any(held(row) & words for row in about)
+        event = any(split.facts[r].relation in _EVENTS for r in about)
         table[n] = bool(about), linked, event, answer in top, bool(top & words)
     return dict(zip(_FACT_FLAGS, table.T, strict=True))
 
@@ -95,7 +96,9 @@ def _fact_flags(split: Split, favourite: Array) -> dict[str, Array]:
 def flags(reader: ASReader, batcher: Batcher, views: dict[str, Array]) -> dict[str, Array]:
     "The flags of every question."
     asked = batcher.split.questions
-    plain, full, common = views["ctx-ctx"].argmax(1), views["full"].argmax(1), commonest(asked)
+    plain = views["ctx-ctx"].argmax(1)
+    full = views["full"].argmax(1)
+    common = commonest(asked)
     counts = [
         (which == a).sum() for (_, which), a in zip(mentions(asked, range(len(asked))), asked.answer, strict=True)
     ]

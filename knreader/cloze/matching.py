@@ -29,13 +29,17 @@ def around(batch: Batch, radius: int) -> Tensor:  # (reads, 2 * radius + 1)
     inside = (places >= 0) & (places < length)
     return words[(start + places) * inside].long().masked_fill(~inside, -1)
 
-# %% ../../nbs/cloze/14_matching.ipynb #db9d9cba
+# %% ../../nbs/cloze/14_matching.ipynb #9db4ed3e
 NEAR, WIDE = 3, (3, 8, 20)
 
 
 def _word_features(batch: Batch, words: int) -> dict[str, Tensor]:
-    layout, size, device, radius = batch.text.layout, len(batch.counts), batch.text.words.device, WIDE[-1]
-    owner, sequence = upload(owners(batch)[0], device), upload(layout.sequence, device)
+    layout = batch.text.layout
+    size = len(batch.counts)
+    device = batch.text.words.device
+    radius = WIDE[-1]
+    owner = upload(owners(batch)[0], device)
+    sequence = upload(layout.sequence, device)
     text = upload(np.arange(len(layout.lengths)).repeat(layout.lengths), device)
     counts = torch.zeros(len(layout.lengths), words + 1, device=device)  # the extra place takes the -1 padding
     counts.index_put_((text, batch.text.words.long()), torch.ones(len(text), device=device), accumulate=True)

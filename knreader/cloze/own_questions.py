@@ -22,7 +22,7 @@ from ..knowledge.facts import Fact, Facts, collect, relation_key
 from ..knowledge.listed import own_facts
 from ..knowledge.phrases import joined, joined_fact, phrase_token, phrases_among
 
-# %% ../../nbs/cloze/19_own_questions.ipynb #b3bed027
+# %% ../../nbs/cloze/19_own_questions.ipynb #b4f5253e
 @lru_cache(maxsize=16)  # several questions in a row often share a story
 def _story_sentences(story: str, tokenised: bool) -> tuple[Sentence, ...]:
     return tuple(tuple(line.split()) for line in story.splitlines()) if tokenised else tuple(sentences(story))
@@ -35,7 +35,8 @@ def as_cloze(question: Question, position: int = 0) -> Cloze:
     tokens = tuple(marked.split() if question.tokenised else tokenize(marked))
     options = tuple(map(phrase_token, question.options))
     if phrases := phrases_among(options):
-        story, tokens = tuple(joined(sentence, phrases) for sentence in story), joined(tokens, phrases)
+        story = tuple(joined(sentence, phrases) for sentence in story)
+        tokens = joined(tokens, phrases)
     words = set[str]().union(*story)
     respelled = {option.casefold(): option for option in options if option not in words}
     if respelled:

@@ -87,13 +87,14 @@ def recall(states: Tensor, keys: Tensor, values: Tensor, is_fact: Tensor) -> Ten
     attention = match.masked_fill(~is_fact[:, None], torch.finfo(match.dtype).min).softmax(-1) * is_fact[:, None]
     return attention @ values
 
-# %% ../../nbs/cloze/05_plain.ipynb #f5f91709
+# %% ../../nbs/cloze/05_plain.ipynb #d28dff98
 class PlainKnReader(nn.Module):
     "The Knowledgeable Reader with none of the savings."
 
     def __init__(self, config: Config, words: int) -> None:
         super().__init__()
-        self.config, self.interactions = config, [name.split("-") for name in config.interactions.split(",")]
+        self.config = config
+        self.interactions = [name.split("-") for name in config.interactions.split(",")]
         self.embedding, self.dropout = nn.Embedding(words, config.embedding), nn.Dropout(config.dropout)
         self.bigru: nn.Module = PaddedBiGRU(config.embedding, config.hidden)
         self.weights = nn.Parameter(torch.ones(len(self.interactions)))

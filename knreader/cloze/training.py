@@ -43,7 +43,7 @@ def first_reader(config: Config, vocabulary: Vocabulary, vectors: Vectors) -> AS
     reader.embedding.detach()[rows[own], : matrix.shape[1]] = torch.from_numpy(matrix[own]).float()
     return reader
 
-# %% ../../nbs/cloze/10_training.ipynb #db2829b1
+# %% ../../nbs/cloze/10_training.ipynb #08cceb8a
 def precision_of(config: Config, device: torch.device) -> str:
     "What `auto` comes to on this device."
     if config.precision == "bf16" and not (has_bf16(device) or (device.type == "cpu" and available())):
@@ -55,7 +55,9 @@ class Learner:
     "A model and its optimiser."
 
     def __init__(self, model: nn.Module, config: Config, device: torch.device) -> None:
-        self.model, self.config, bf16 = model.to(device), config, precision_of(config, device) == "bf16"
+        self.model = model.to(device)
+        self.config = config
+        bf16 = precision_of(config, device) == "bf16"
         self.optimizer = torch.optim.Adam(model.parameters(), config.rate, fused=True)
         self.autocast = bf16 and device.type == "cuda"
         for module in model.modules():
@@ -128,7 +130,7 @@ def _validate(reader: ASReader, valid: Batcher, summed_loss: float, progress: Pr
 class Paused(Exception):
     "The time allowed ran out. The run is saved, and the same call carries on with it."
 
-# %% ../../nbs/cloze/10_training.ipynb #935c53e2
+# %% ../../nbs/cloze/10_training.ipynb #3cac52af
 def fit(
     config: Config,
     dataset: Dataset,
@@ -154,7 +156,8 @@ def fit(
         advance = stack.enter_context(
             bar(f"{config.model}, seed {config.seed}", config.budget, "questions", progress.seen)
         )
-        loss, saved = torch.tensor(float(progress.loss), device=device), time.monotonic()
+        loss = torch.tensor(float(progress.loss), device=device)
+        saved = time.monotonic()
         started = saved - progress.seconds
 
         def due() -> bool:

@@ -113,7 +113,7 @@ def read_stories(path: Path) -> list[Story]:
         raise InputError(f"{path}: the file holds no stories")
     return stories
 
-# %% ../../nbs/data/12_mctest.ipynb #0c92bdc1
+# %% ../../nbs/data/12_mctest.ipynb #24d0f331
 def answer_file(path: Path) -> Path:
     "The `.ans` file that goes with a file of stories."
     if str(path) == "-":
@@ -128,7 +128,9 @@ def answer_file(path: Path) -> Path:
 
 def read_mctest(path: Path) -> list[Story]:
     "Stories with their answers."
-    stories, answers, rows = read_stories(path), answer_file(path), list[tuple[int, list[str]]]()
+    stories = read_stories(path)
+    answers = answer_file(path)
+    rows = list[tuple[int, list[str]]]()
     for number, line in enumerate(read_text(answers).upper().split("\n"), 1):
         cells = re.findall(r"""[^\s,;|"']+""", line)
         if cells and (rows or max(map(len, cells)) == 1):

@@ -91,7 +91,7 @@ def pack_questions(clozes: Iterable[Cloze]) -> Questions:
         list(words), list(books), tokens, table[:, :2], table[:, 2:4], table[:, 4], candidates, *table.T[5:]
     )
 
-# %% ../../nbs/data/08_questions.ipynb #8da15bf8
+# %% ../../nbs/data/08_questions.ipynb #fc3b98de
 def join_questions(first: Questions, second: Questions) -> Questions:
     "The questions of both, in order."
     words, books = (
@@ -99,7 +99,8 @@ def join_questions(first: Questions, second: Questions) -> Questions:
         for names in (first.words + second.words, first.books + second.books)
     )
     word = np.array([*map(words.__getitem__, second.words), -1], dtype=np.int32)  # the extra place takes the padding
-    shift, width = np.array([len(first.tokens), 0], np.int32), max(q.candidates.shape[1] for q in (first, second))
+    shift = np.array([len(first.tokens), 0], np.int32)
+    width = max(q.candidates.shape[1] for q in (first, second))
     moved = replace(
         second,
         tokens=word[second.tokens],

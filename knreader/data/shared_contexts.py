@@ -13,7 +13,7 @@ from dataclasses import replace
 from .cbt import Cloze
 from .questions import overlap
 
-# %% ../../nbs/data/09_shared_contexts.ipynb #2312cad3
+# %% ../../nbs/data/09_shared_contexts.ipynb #0b17efb6
 def _moved(cloze: Cloze, first: Cloze, words: set[str], rng: random.Random) -> Cloze:
     "A question on the story of `first`, which has these words."
     kept = [word for word in cloze.candidates if word in words]
@@ -24,7 +24,9 @@ def _moved(cloze: Cloze, first: Cloze, words: set[str], rng: random.Random) -> C
 
 def share_contexts(clozes: Iterable[Cloze], reach: int) -> Iterator[tuple[Cloze, int]]:
     "Each question on its group's story, and how many sentences then lie between the two."
-    rng, first, words = random.Random(0), None, set[str]()
+    rng = random.Random(0)
+    first = None
+    words = set[str]()
     for cloze in clozes:
         common = overlap(first.story, cloze.story) if first else 0
         missing = len(cloze.story) - common

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..core.files import InputError, read_lines
 from .mctest import cells_of
 
-# %% ../../nbs/data/13_teaching.ipynb #934a2f70
+# %% ../../nbs/data/13_teaching.ipynb #7146bb82
 @dataclass(frozen=True)
 class Selection:
     "A question, some sentences, and which of them answer it."
@@ -25,7 +25,9 @@ class Selection:
 
 def read_wikiqa(path: Path) -> list[Selection]:
     "The questions of a WikiQA file, in its order."
-    wanted, columns, found = ("questionid", "question", "sentence", "label"), list[int](), dict[str, Selection]()
+    wanted = ("questionid", "question", "sentence", "label")
+    columns = list[int]()
+    found = dict[str, Selection]()
     for number, line in read_lines(path):
         cells = cells_of(line)
         if not columns:

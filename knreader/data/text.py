@@ -161,7 +161,7 @@ def written(tokens: Iterable[str]) -> str:
         glued = token in _OPENERS
     return "".join(parts)
 
-# %% ../../nbs/data/03_text.ipynb #8652e165
+# %% ../../nbs/data/03_text.ipynb #2a494216
 _LABEL = re.compile(r"\s*(?:[-*•–]\s+|[(\[]?([a-z]|\d{1,2})(?:[)\]]\s*|\s?[.:-]\s+))(?=\S)", re.I)
 
 
@@ -170,7 +170,9 @@ def unlabelled(options: Sequence[str]) -> list[str]:
     found = [label for option in options if (label := _LABEL.match(option))]
     labels = sorted((label[1] or "").lower() for label in found)
     count = len(options)
-    bullets, letters, numbers = [""] * count, list(ascii_lowercase[:count]), sorted(map(str, range(1, count + 1)))
+    bullets = [""] * count
+    letters = list(ascii_lowercase[:count])
+    numbers = sorted(map(str, range(1, count + 1)))
     if len(found) < count or labels not in (bullets, letters, numbers):
         return list(options)
     return [option[label.end() :] for option, label in zip(options, found, strict=True)]

@@ -40,11 +40,12 @@ def _measure(dataset: Dataset, out: Path, device: torch.device, quick: bool, hal
             raise Paused("Paused after the checks.")
         write_json(speed, bench(None if quick else (dataset, None), device, quick=quick))
 
-# %% ../../nbs/deploy/02_gpu_runner.ipynb #8292419a
+# %% ../../nbs/deploy/02_gpu_runner.ipynb #1737a649
 def run_slice(folder: Path, out: Path, device: torch.device, minutes: float, seeds: int) -> None:
     "Work until all is done, or raise `Paused` when the time is up."
     started, arrays = time.monotonic(), load_arrays(folder / "dataset.safetensors")
-    dataset, config = Dataset.from_arrays(arrays), configure(**from_array(arrays["config"]))
+    dataset = Dataset.from_arrays(arrays)
+    config = configure(**from_array(arrays["config"]))
     _measure(dataset, out, device, config.preset == "smoke", started + 30 * minutes)
     baseline = configure(**vars(config) | {"model": "as-reader"})
     for seed in range(1, seeds + 1):

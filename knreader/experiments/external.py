@@ -60,7 +60,7 @@ def entailment_table(results: Results) -> Table:
     note = f"Accuracy in % on three labels. {source_note(results, ENTAILMENT_MODELS)} {_CAVEAT}"
     return Table("mctest_entailment", "The entailment model on SNLI", rows, note)
 
-# %% ../../nbs/experiments/24_external.ipynb #3b616e7f
+# %% ../../nbs/experiments/24_external.ipynb #028d2e72
 def _plain(words: Sequence[str]) -> list[str]:
     return [word.lower() for word in words if any(map(str.isalnum, word))]
 
@@ -68,7 +68,8 @@ def _plain(words: Sequence[str]) -> list[str]:
 def distances(question: Sequence[str], option: str, ours: Sequence[str], theirs: str) -> tuple[int, int]:
     "The edit distances from a published statement: ours, and that of the question and the option."
     asking = {*TYPES[:7], "whom", "whose"}
-    joined, goal = [w for w in _plain(question) if w not in asking] + _plain(tokenize(option)), _plain(tokenize(theirs))
+    joined = [w for w in _plain(question) if w not in asking] + _plain(tokenize(option))
+    goal = _plain(tokenize(theirs))
     return edit_distance(_plain(ours), goal), edit_distance(joined, goal)
 
 

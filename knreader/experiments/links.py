@@ -30,10 +30,11 @@ from ..reporting.tables import GAIN, SPLIT_NAMES, Table, with_margin
 from ..stats.intervals import Estimate, estimate
 from ..stats.verdicts import verdict
 
-# %% ../../nbs/experiments/36_links.ipynb #c559d0e5
+# %% ../../nbs/experiments/36_links.ipynb #40a89329
 def link_features(split: Split) -> Tensor:  # (questions, candidates, 4)
     "The features of every candidate."
-    comparer, width = Comparer(split, load_meanings(), torch.device("cpu")), split.questions.candidates.shape[1]
+    comparer = Comparer(split, load_meanings(), torch.device("cpu"))
+    width = split.questions.candidates.shape[1]
     found = torch.zeros(len(split), width, 4)
     for rows in scoring_rows(split.questions):
         compared = comparer(rows)

@@ -22,10 +22,11 @@ from ..reporting.notes import source_note
 from ..reporting.tables import Table
 from ..stats.results import Results
 
-# %% ../../nbs/experiments/23_mctest_cases.ipynb #cb43b9cf
+# %% ../../nbs/experiments/23_mctest_cases.ipynb #f97bc968
 def types_table(results: Results) -> Table:
     "How often each reader is wrong on each type of validation question."
-    rows, first = list[dict[str, Any]](), next(iter(results.scores(FINAL, "valid").values()), None)
+    rows = list[dict[str, Any]]()
+    first = next(iter(results.scores(FINAL, "valid").values()), None)
     for kind in (*TYPES, "negated", "one", "multiple", "all"):
         if first and (count := int(subset(flag=kind)(first).sum())):
             rows.append({"Question": kind, "Questions": count})

@@ -22,7 +22,7 @@ from ..runs.sweeps import Plan
 
 PLANS = Path(str(files("knreader"))) / "plans"
 
-# %% ../../nbs/experiments/02_plans.ipynb #9e184d11
+# %% ../../nbs/experiments/02_plans.ipynb #1d3530f0
 MAX_RUNS = 10_000
 _TYPES = {"preset": str, "data": str, "experiments": list, "group": str, "seeds": int, "runs": list, "test": bool}
 
@@ -45,7 +45,8 @@ def _plan(given: dict[str, Any]) -> Plan:
             wanted = {str: "a name", list: "a list", int: "a whole number from 1 to 100", bool: "true or false"}
             raise InputError(f"{key} must be {wanted[_TYPES[key]]}, not {value!r}")
     shared = {"preset": given.get("preset", "auto"), "data": given.get("data", "auto")}
-    known, names = all_experiments(), list(map(str, given.get("experiments", [])))
+    known = all_experiments()
+    names = list(map(str, given.get("experiments", [])))
     refuse_unknown(names, known, "experiment")
     if "group" in given:
         refuse_unknown([given["group"]], dict.fromkeys(one.group for one in known.values()), "group")

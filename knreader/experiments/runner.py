@@ -43,7 +43,7 @@ def _history() -> list[str]:
 
     return shell.user_ns.get("In", []) if (shell := get_ipython()) else []
 
-# %% ../../nbs/experiments/04_runner.ipynb #156ea477
+# %% ../../nbs/experiments/04_runner.ipynb #6d6116e7
 class ExperimentRunner:
     "The settings and the folders of one experiment notebook."
 
@@ -51,7 +51,8 @@ class ExperimentRunner:
         refuse_unknown(injected_names(_history()), parameters, "parameter")
         given = {"preset": "auto", "data": "auto", "device": "auto", "seeds": 1, "test": True, "publish": False}
         given |= parameters
-        self.testing, root = bool(os.environ.get("IN_TEST")), project_root()
+        self.testing = bool(os.environ.get("IN_TEST"))
+        root = project_root()
         if self.testing:
             self._scratch = TemporaryDirectory()
             given, root = given | {"preset": "smoke", "data": "sample", "seeds": 1}, Path(self._scratch.name)

@@ -88,13 +88,14 @@ def scarce_table(results: Results) -> Table:
         rows.append(cells | _cells(_estimates(results, share)))
     return Table("scarce", _TITLE, rows, _note(results), formats=_FORMATS)
 
-# %% ../../nbs/experiments/30_scarce.ipynb #97cceeac
+# %% ../../nbs/experiments/30_scarce.ipynb #c7f6e0f6
 def trend_table(results: Results) -> Table:
     "How much more the KnReader gains at the smallest share than at the largest."
     few, many = (
         [results.scores(one, _split(results)) for one in scarce_conditions(pick(SHARES))] for pick in (min, max)
     )
-    seeds, cells = sorted(set.intersection(*map(set, few + many))), dict[str, Any]()
+    seeds = sorted(set.intersection(*map(set, few + many)))
+    cells = dict[str, Any]()
     for other, name in enumerate(_GAINS):
         found = None
         if seeds and results.gain(

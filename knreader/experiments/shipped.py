@@ -31,10 +31,11 @@ from ..reporting.experiment import Experiment
 from ..reporting.tables import Table
 from ..stats.intervals import estimate
 
-# %% ../../nbs/experiments/17_shipped.ipynb #27238754
+# %% ../../nbs/experiments/17_shipped.ipynb #cd5eda8f
 def guide_scores(guide: Array, effect: Array, flipped: Array) -> dict[str, float]:
     "How well one guide does on one question. All three arrays have a value for each fact."
-    top, ranks = np.isclose(guide, guide.max(), rtol=1e-4, atol=0), (rankdata(guide), rankdata(effect))
+    top = np.isclose(guide, guide.max(), rtol=1e-4, atol=0)
+    ranks = (rankdata(guide), rankdata(effect))
     varied = all(np.ptp(one) for one in ranks)
     return {
         "correlation": float(np.corrcoef(*ranks)[0, 1]) if varied else 0.0,
@@ -77,7 +78,7 @@ def _removal(trained: Trained, split: Split) -> dict[str, Any]:
         rows[label] = {name: _summary(one, split.questions, name in counts) for name, one in own.items()}
     return {"questions": len(split), "rows": rows}
 
-# %% ../../nbs/experiments/17_shipped.ipynb #54006de7
+# %% ../../nbs/experiments/17_shipped.ipynb #107d3913
 def _proposals(reader: ClozeAnswerer, asked: Questions) -> dict[str, list[float]]:
     first, among = [], []
     for row in counted(range(len(asked)), "Proposing", len(asked), "questions"):
@@ -91,10 +92,8 @@ def _proposals(reader: ClozeAnswerer, asked: Questions) -> dict[str, list[float]
 
 def measure_shipped(data: str, device: torch.device) -> dict[str, Any]:
     "All the measurements, with the digests of the weights that they are of."
-    data, readers = (
-        resolve(data),
-        {name: NetworkAnswerer(load_checkpoint(path), device) for name, path in SHIPPED.items()},
-    )
+    data = resolve(data)
+    readers = {name: NetworkAnswerer(load_checkpoint(path), device) for name, path in SHIPPED.items()}
     facts = fact_source(data)
     found: dict[str, Any] = {"version": 1, "weights": digest(list(SHIPPED.values())), "kinds": {"facts": facts.kind}}
     found |= {"accuracy": [], "removal": {}}

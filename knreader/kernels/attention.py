@@ -19,7 +19,7 @@ def gather(table: Tensor, rows: Tensor) -> Tensor:
     "`table[rows]`, and zeros for -1."
     return table.index_select(0, rows.flatten().clamp(min=0)).view(*rows.shape, table.shape[1]) * (rows >= 0)[..., None]
 
-# %% ../../nbs/kernels/07_attention.ipynb #aae0651f
+# %% ../../nbs/kernels/07_attention.ipynb #ded2df50
 class _Dots(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: Tensor, ours: Tensor, right: Tensor, theirs: Tensor) -> Any:
@@ -44,7 +44,8 @@ class _Mix(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (weights, own, table, rows), gradient = ctx.saved_tensors, gradient.contiguous()
+        weights, own, table, rows = ctx.saved_tensors
+        gradient = gradient.contiguous()
         d_weights = torch.ops.knreader.dots(gradient, own, table, rows)[:, 0]
         return d_weights, torch.ops.knreader.mix(weights, len(table), rows, gradient, own), None
 

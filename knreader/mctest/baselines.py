@@ -17,7 +17,7 @@ from ..data.mctest import Story
 from ..data.text import tokenize
 from .words import is_content
 
-# %% ../../nbs/mctest/03_baselines.ipynb #caa45e57
+# %% ../../nbs/mctest/03_baselines.ipynb #871f2336
 class Passage:
     "A story as one run of words."
 
@@ -25,7 +25,8 @@ class Passage:
         places: dict[str, list[int]] = {}
         for place, word in enumerate(words):
             places.setdefault(word, []).append(place)
-        self.length, self.places = len(words), {word: np.array(found) for word, found in places.items()}
+        self.length = len(words)
+        self.places = {word: np.array(found) for word, found in places.items()}
 
     def weight(self, word: str) -> float:
         "What a word scores. One that the story lacks counts as rare."

@@ -45,7 +45,7 @@ class Entailment(nn.Module):
         logits: Tensor = self.judge(torch.cat([x, y, x * y, (x - y).abs()], -1))
         return logits
 
-# %% ../../nbs/mctest/11_entailment.ipynb #34920d06
+# %% ../../nbs/mctest/11_entailment.ipynb #68072a05
 @dataclass(frozen=True)
 class Pairs:
     "Labelled pairs of sentences."
@@ -84,10 +84,8 @@ def pair_logits(model: Entailment, texts: Texts, numbers: Array) -> Tensor:
 @torch.no_grad()
 def label_probabilities(model: Entailment, texts: Texts, numbers: Array) -> Array:
     "The probabilities of the three labels for each pair. Premises of like length go together, to save padding."
-    order, found = (
-        np.lexsort((numbers[1], texts.lengths[numbers[1]])),
-        np.zeros((numbers.shape[1], len(LABELS)), np.float32),
-    )
+    order = np.lexsort((numbers[1], texts.lengths[numbers[1]]))
+    found = np.zeros((numbers.shape[1], len(LABELS)), np.float32)
     for part in np.array_split(order, -(-len(order) // 256)):
         found[part] = pair_logits(model, texts, numbers[:, part]).softmax(-1).cpu().numpy()
     return found

@@ -17,7 +17,7 @@ from .baselines import Passage, distance
 from .parsing import Parse, grammar, matches
 from .words import root, roots
 
-# %% ../../nbs/mctest/06_features.ipynb #02f3c100
+# %% ../../nbs/mctest/06_features.ipynb #6871d20a
 _SEX = dict.fromkeys(["he", "him", "his"], 1) | dict.fromkeys(["she", "her"], -1)
 
 
@@ -30,7 +30,8 @@ def _subjects(sentence: Parse, names: Collection[str]) -> list[str]:
 
 def referents(story: Sequence[Parse], names: Collection[str]) -> list[set[str]]:
     "For each sentence, the roots that its pronouns seem to stand for."
-    subjects, people = [_subjects(one, names) for one in story], {root(name) for name in names}
+    subjects = [_subjects(one, names) for one in story]
+    people = {root(name) for name in names}
     sexes = [[_SEX[word.lower()] for word in one.words if word.lower() in _SEX] for one in story]
     leaning: dict[str, int] = {}
     for n, own in enumerate(subjects):
@@ -77,7 +78,7 @@ class Indexed:
 def _is_negative(stems: Collection[str]) -> bool:
     return any(word in stems for word in ("not", "no", "never", "noth", "nobodi"))
 
-# %% ../../nbs/mctest/06_features.ipynb #fe907615
+# %% ../../nbs/mctest/06_features.ipynb #9cafdac5
 _REACHES = {"before": (1, 0), "after": (0, 1), "around": (2, 2)}
 FEATURES = {  # by the extra that adds them
     "none": (
@@ -97,7 +98,8 @@ FEATURES = {  # by the extra that adds them
 
 def own_words(question: Sentence, option: Sentence) -> set[str]:
     "The roots that an option adds to its question. If no content word is new, any word will do."
-    asked, every = set(map(root, question)), {root(word) for word in option if word[0].isalnum()}
+    asked = set(map(root, question))
+    every = {root(word) for word in option if word[0].isalnum()}
     return roots(option) - asked or every - asked or every
 
 
@@ -110,8 +112,11 @@ def _overlaps(
 
 def pair_features(story: Indexed, question: Sentence, own: set[str], statement: Parse) -> tuple[Array, Array]:
     "The (sentences, features) of one statement, and its β with each sentence."
-    stems, asked, framing = [root(word) for word in statement.words], roots(question), set(map(root, question))
-    whole, frame = grammar(statement), grammar(statement, {n for n, stem in enumerate(stems) if stem not in framing})
+    stems = [root(word) for word in statement.words]
+    asked = roots(question)
+    framing = set(map(root, question))
+    whole = grammar(statement)
+    frame = grammar(statement, {n for n, stem in enumerate(stems) if stem not in framing})
     edges, pairs = whole.edges - frame.edges, set(pairwise(stems[:-1]))
     columns = [
         *np.array([matches(whole, one) for one in story.grammars]).T,
@@ -124,7 +129,7 @@ def pair_features(story: Indexed, question: Sentence, own: set[str], statement: 
     ]
     return np.stack(columns, axis=1), np.array([np.mean(matches(frame, one)) for one in story.grammars])
 
-# %% ../../nbs/mctest/06_features.ipynb #f904f88f
+# %% ../../nbs/mctest/06_features.ipynb #ca7c4a04
 WINDOWS = ("3", "6", "12", "24", "statement", "near", "nearish", "distance", "found", "mentions", "length", "repeats")
 
 
@@ -132,7 +137,8 @@ def window_features(story: Indexed, asked: set[str], own: set[str], statement: P
     "The features of one option that belong to no sentence."
     passage, stems = story.passage, {root(word) for word in statement.words}
     found = [word for word in sorted(own) if word in passage.places]
-    total, near = sum(map(passage.weight, sorted(own))) or 1, []
+    total = sum(map(passage.weight, sorted(own))) or 1
+    near = []
     for spread in (4, 15):
         bell = np.exp(-0.5 * (np.arange(-3 * spread, 3 * spread + 1) / spread) ** 2)
         heat = np.convolve(passage.scores(asked), bell)[3 * spread :]
@@ -148,10 +154,11 @@ def window_features(story: Indexed, asked: set[str], own: set[str], statement: P
         repeats,
     ]
 
-# %% ../../nbs/mctest/06_features.ipynb #062b38c1
+# %% ../../nbs/mctest/06_features.ipynb #cd854f3f
 def describe(story: Indexed, question: Sentence, options: Sequence[Sentence], statements: Sequence[Parse]) -> Arrays:
     "All the features of a question."
-    asked, owns = roots(question), [own_words(question, option) for option in options]
+    asked = roots(question)
+    owns = [own_words(question, option) for option in options]
     pairs = [pair_features(story, question, own, one) for own, one in zip(owns, statements, strict=True)]
     windows = [
         window_features(story, asked, own, one, roots(option) <= asked)

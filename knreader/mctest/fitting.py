@@ -35,7 +35,7 @@ def _optimizer(model: nn.Module, config: ChoiceConfig) -> torch.optim.Adam:
     groups = [{"params": fresh, "share": 1, "weight_decay": config.decay}, {"params": pretrained, "share": 0.1}]
     return torch.optim.Adam(groups, config.rate, fused=True)
 
-# %% ../../nbs/mctest/09_fitting.ipynb #f12ad0ef
+# %% ../../nbs/mctest/09_fitting.ipynb #87471aa1
 def fit(
     model: nn.Module,
     config: ChoiceConfig,
@@ -49,7 +49,9 @@ def fit(
     best, progress = restore_state(resume, model, optimizer, {"seconds": 0.0, "curve": []})
     curve = progress["curve"]
     for epoch in range(len(curve), config.epochs):
-        started, rng, losses = time.monotonic(), np.random.default_rng([config.seed, epoch]), list[Tensor]()
+        started = time.monotonic()
+        rng = np.random.default_rng([config.seed, epoch])
+        losses = list[Tensor]()
         torch.manual_seed(int(rng.integers(2**62)))
         model.train()
         steps = batches(rng)

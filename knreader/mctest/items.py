@@ -58,11 +58,12 @@ class Item:
 def _tokens(text: str) -> Sentence:
     return tuple(tokenize(text)[:LONGEST]) or (".",)
 
-# %% ../../nbs/mctest/07_items.ipynb #abdf997b
+# %% ../../nbs/mctest/07_items.ipynb #f232598d
 def make_items(stories: Sequence[Story], official: Sequence[Story] = ()) -> list[Item]:
     "An item for each question."
     texts = [story_sentences(story.text) for story in stories]
-    names, parses = list(map(names_of, texts)), iter(parse([one for text in texts for one in text]))
+    names = list(map(names_of, texts))
+    parses = iter(parse([one for text in texts for one in text]))
     asked = [(n, choice) for n, story in enumerate(stories) for choice in story.questions]
     orders = [sorted(range(len(c.options)), key=lambda n: (c.options[n].lower(), c.options[n])) for _, c in asked]
     options = [[choice.options[n] for n in order] for (_, choice), order in zip(asked, orders, strict=True)]
@@ -73,7 +74,8 @@ def make_items(stories: Sequence[Story], official: Sequence[Story] = ()) -> list
         statements = make_statements(
             [(c.question, four, names[n]) for (n, c), four in zip(asked, options, strict=True)]
         )
-    parsed, items = iter(parse([one for four in statements for one in four])), list[Item]()
+    parsed = iter(parse([one for four in statements for one in four]))
+    items = list[Item]()
     for story, text, own in counted(zip(stories, texts, names, strict=True), "Matching", len(texts), "stories"):
         indexed = Indexed([next(parses) for _ in text], own)
         for choice in story.questions:
@@ -85,7 +87,7 @@ def make_items(stories: Sequence[Story], official: Sequence[Story] = ()) -> list
             )
     return items
 
-# %% ../../nbs/mctest/07_items.ipynb #fec66111
+# %% ../../nbs/mctest/07_items.ipynb #10ca103b
 def parser_key(*parts: object) -> str:
     "A cache key for something that the tokenizer, the parser or the stemmer had a hand in."
     return digest(3, "en_core_web_sm 3.8", *map(version, ("nltk", "simplemma", "lemminflect")), *parts)
@@ -100,7 +102,9 @@ def _to_arrays(items: list[Item]) -> Arrays:
 
 
 def _from_arrays(arrays: Arrays) -> list[Item]:
-    items, start, sentences = list[Item](), 0, list[Sentence]()
+    items = list[Item]()
+    start = 0
+    sentences = list[Sentence]()
     for row in from_array(arrays["items"]):
         sentences = list(map(tuple, row["sentences"])) if row["sentences"] else sentences
         own = {name: arrays[name][start : start + len(sentences)] for name in ("features", "beta", "cues")}
@@ -115,7 +119,8 @@ def _from_arrays(arrays: Arrays) -> list[Item]:
 def _load(key: str, path: Path, statements: Path | None) -> list[Item]:
     def make() -> Arrays:
         say(f"Parsing {path.name}. This is done once.")
-        stories, official = read_mctest(path), read_stories(statements) if statements else []
+        stories = read_mctest(path)
+        official = read_stories(statements) if statements else []
         if official and [len(one.questions) for one in official] != [len(one.questions) for one in stories]:
             raise InputError(f"{statements}: these are not the statements of {path.name}")
         return _to_arrays(make_items(stories, official))

@@ -21,7 +21,7 @@ from ..data.vectors import Vectors
 from .config import ChoiceConfig
 from .words import is_content, root
 
-# %% ../../nbs/mctest/08_matcher.ipynb #ee611282
+# %% ../../nbs/mctest/08_matcher.ipynb #e7f58139
 SPARE = 200
 
 
@@ -40,11 +40,13 @@ class Texts:
     "Many texts, from which batches are cut. The network sees the words of `shown`, if that is given."
 
     def __init__(self, words: list[str], texts: Sequence[Sentence], shown: Sequence[Sentence] | None = None) -> None:
-        known, flat = {word: row for row, word in enumerate(words)}, [word for text in texts for word in text]
+        known = {word: row for row, word in enumerate(words)}
+        flat = [word for text in texts for word in text]
         seen = [word.lower() for text in shown or texts for word in text]
         keys = {w: (1 + zlib.crc32(root(w).encode())) * (1 if is_content(w) else -1) for w in set(flat)}
         self.rows = np.array([known[w] if w in known else len(words) + zlib.crc32(w.encode()) % SPARE for w in seen])
-        self.keys, self.lengths = np.array([keys[word] for word in flat]), np.array([len(text) for text in texts])
+        self.keys = np.array([keys[word] for word in flat])
+        self.lengths = np.array([len(text) for text in texts])
         self.starts = self.lengths.cumsum() - self.lengths
 
     def padded(self, chosen: Array, device: torch.device) -> Padded:
@@ -57,7 +59,8 @@ class Texts:
 
 def vocabulary(texts: Iterable[Sentence], vectors: Vectors) -> list[str]:
     "The words of some training texts that have a vector, or that occur three times."
-    counts, known = Counter(word.lower() for text in texts for word in text), set(vectors.words)
+    counts = Counter(word.lower() for text in texts for word in text)
+    known = set(vectors.words)
     return sorted(word for word, count in counts.items() if count >= 3 or word in known)
 
 # %% ../../nbs/mctest/08_matcher.ipynb #f1f1890c

@@ -21,10 +21,11 @@ from .items import Item
 from .statements import TYPES
 from .teacher import Candidates, overlap_scores, ranking_scores
 
-# %% ../../nbs/mctest/14_scores.ipynb #538ce33c
+# %% ../../nbs/mctest/14_scores.ipynb #b80c744f
 def plain_scores(name: str, labels: Array, right: Arrays) -> Scores:
     "Scores of questions that simply follow one another in one file."
-    size, stored = len(right["full"]), {view: as_stored(values) for view, values in right.items()}
+    size = len(right["full"])
+    stored = {view: as_stored(values) for view, values in right.items()}
     return Scores(checksum({"labels": labels}), [name], np.zeros(size, int), np.arange(size), stored)
 
 
@@ -71,13 +72,14 @@ def item_scores(items: Sequence[Item], readings: Sequence[Arrays]) -> Scores:
     )  # its mean value
     return scores
 
-# %% ../../nbs/mctest/14_scores.ipynb #599b14b4
+# %% ../../nbs/mctest/14_scores.ipynb #fb155477
 def cases_of(config: ChoiceConfig, items: Sequence[Item], readings: Sequence[Arrays]) -> dict[str, Any]:
     "The case studies, if this run is one of the two."
     faithful = configure_choice(config.preset, data=config.data)
     if config not in (faithful, replace(faithful, extras=",".join(EXTRAS))):
         return {}
-    lengths, cases = np.array([sum(map(len, item.sentences)) for item in items]), {}
+    lengths = np.array([sum(map(len, item.sentences)) for item in items])
+    cases = {}
     short = np.flatnonzero(lengths <= np.quantile(lengths, 0.1)).tolist()
     for n in sorted(short, key=lambda n: readings[n]["answers"].max()):
         item, reading = items[n], readings[n]

@@ -84,11 +84,13 @@ def _phrase_end(question: Parse, kind: str, place: int) -> int:
         return helpers[0]
     return min(helpers + verbs, default=question.span(max(place, min(question.heads[place], end)))[-1] + 1)
 
-# %% ../../nbs/mctest/05_statements.ipynb #18298e55
+# %% ../../nbs/mctest/05_statements.ipynb #f90956f3
 def _main_verb(question: Parse, helper: int, start: int) -> int | None:
     from lemminflect import getAllLemmas
 
-    words, tags, later = question.words, question.tags, range(start + 1, len(question.words))
+    words = question.words
+    tags = question.tags
+    later = range(start + 1, len(question.words))
     be = words[helper].lower() in _BE
     head = question.heads[helper]
     if head in later and tags[head].startswith("VB") and question.relations[helper].startswith("aux"):
@@ -144,7 +146,7 @@ class Frame:
     after: list[str]
     noun: list[str]  # what is counted
 
-# %% ../../nbs/mctest/05_statements.ipynb #af4dbe58
+# %% ../../nbs/mctest/05_statements.ipynb #f9882135
 def _is_time(phrase: Sequence[str]) -> bool:
     return phrase[1:2] in (["day"], ["time"])
 
@@ -163,8 +165,11 @@ def _is_subject(question: Parse, kind: str, helper: int, start: int) -> bool:
 
 
 def _rearranged(question: Parse, kind: str, first: int, end: int) -> tuple[list[int | None], dict[int, str]]:
-    lower, size = [word.lower() for word in question.words], len(question.words)
-    lead, rest, fronted = list(range(first)), list(range(end, size)), list[int]()
+    lower = [word.lower() for word in question.words]
+    size = len(question.words)
+    lead = list(range(first))
+    rest = list(range(end, size))
+    fronted = list[int]()
     if lead and question.tags[lead[-1]] in ("IN", "TO") and lower[: first - 1][-1:] in ([], [","]):  # In what…
         fronted.append(lead.pop())
     start = end + 1 + (lower[end + 1 : end + 2] in (["n't"], ["not"]))
@@ -184,7 +189,7 @@ def _rearranged(question: Parse, kind: str, first: int, end: int) -> tuple[list[
             helper, changed = [], {verb: _inflected(lower[verb], _DO[lower[end]])}
     return [*lead, *range(start, split), *helper, *range(split, hole), *fronted, None, *range(hole, size)], changed
 
-# %% ../../nbs/mctest/05_statements.ipynb #9bb3efe7
+# %% ../../nbs/mctest/05_statements.ipynb #ae61a104
 def _joined(parts: list[list[str]]) -> list[str]:
     return [word for part in parts for word in part]
 
@@ -197,7 +202,8 @@ def _frame(question: Parse, meant: list[list[str]]) -> Frame:
     end = 0 if kind == "yes/no" else _phrase_end(question, kind, place)
     meant = [[meant[0][0].lower()], *meant[1:]] if kind == "yes/no" else meant
     order, changed = _rearranged(question, kind, place, end)
-    words, cut = [[] if n is None else [changed[n]] if n in changed else meant[n] for n in order], order.index(None)
+    words = [[] if n is None else [changed[n]] if n in changed else meant[n] for n in order]
+    cut = order.index(None)
     noun = _joined(meant[place + 2 : end]) if kind == "how many" else []
     timed = _is_time(question.words[place:end]) and question.words[end : end + 1] in (["did"], ["does"], ["do"])
     return Frame("when" if timed else kind, _joined(words[:cut]), _joined(words[cut:]), noun)

@@ -57,7 +57,7 @@ def load_candidates(path: Path) -> Candidates:
         questions, sentences, np.array([len(k.sentences) for k in kept]), np.array(answers), np.array(positions)
     )
 
-# %% ../../nbs/mctest/10_teacher.ipynb #b2a81641
+# %% ../../nbs/mctest/10_teacher.ipynb #5932c135
 def ranking_scores(candidates: Candidates, scores: Array) -> tuple[Array, Array]:
     "Each question's average precision and reciprocal rank. Ties keep the shuffled order."
     pairs = zip(candidates.split(candidates.answers), candidates.split(scores), strict=True)
@@ -68,14 +68,12 @@ def ranking_scores(candidates: Candidates, scores: Array) -> tuple[Array, Array]
 def overlap_scores(candidates: Candidates) -> Array:
     "A baseline: the words that a sentence shares with its question, each weighed by its rarity in the file."
     bags = [roots(sentence) for sentence in candidates.sentences]
-    counts, owners = (
-        Counter(w for bag in bags for w in bag),
-        np.arange(len(candidates.counts)).repeat(candidates.counts),
-    )
+    counts = Counter(w for bag in bags for w in bag)
+    owners = np.arange(len(candidates.counts)).repeat(candidates.counts)
     shared = (sorted(bag & roots(candidates.questions[n])) for bag, n in zip(bags, owners, strict=True))
     return np.array([sum(np.log(len(bags) / counts[word]) for word in words) for words in shared])
 
-# %% ../../nbs/mctest/10_teacher.ipynb #a0dbc96a
+# %% ../../nbs/mctest/10_teacher.ipynb #6ddb3828
 class Pool:
     "Questions, each with its run of `counts` sentences from `starts` on."
 
@@ -97,7 +95,8 @@ class Pool:
 
     def logits(self, chosen: Array) -> Tensor:
         "The ranker's (questions, sentences), padded with a very low value."
-        device, (places, inside) = self.ranker.sharpness.device, self.places(chosen)
+        device = self.ranker.sharpness.device
+        places, inside = self.places(chosen)
         distinct, second = np.unique(places[inside], return_inverse=True)
         pairs = torch.from_numpy(np.stack([inside.nonzero()[0], second])).to(device)
         scores = self.ranker(self.questions.padded(chosen, device), self.sentences.padded(distinct, device), pairs)

@@ -59,7 +59,7 @@ def ending_scores(model: Any, prompt: list[int], endings: Sequence[list[int]]) -
     each = logits.log_softmax(1).gather(1, tokens[scored, None].to(model.device))[:, 0]
     return np.bincount(owner[scored].numpy(), each.cpu().numpy(), len(endings))
 
-# %% ../../nbs/pretrained/02_language.ipynb #d6271694
+# %% ../../nbs/pretrained/02_language.ipynb #9edfe345
 LANGUAGE_MODEL = "openai-community/gpt2"
 
 
@@ -97,7 +97,8 @@ class LanguageReader(ClozeAnswerer):
         facts, known = [split.facts[n] for n in split.memory[row] if n >= 0], list[int]()
         while facts and len(known := self._encode(f"{told(facts)}\n\n")) > self.room // 4:
             facts, known = facts[:-1], []
-        text, left = self._encode(start.rstrip()), self.room - len(known) - max(map(len, endings))
+        text = self._encode(start.rstrip())
+        left = self.room - len(known) - max(map(len, endings))
         return Prompt(known + text[-left:], endings, len(facts), len(text) <= left)
 
     def scores(self, split: Split, row: int) -> Array:

@@ -42,13 +42,15 @@ def commonest_lemmas(text: Iterable[str], facts: Facts, glove: Vectors) -> list[
     known = set(map(_lemma, in_facts))
     return [word for word, _ in shares.most_common() if word in known][:WORDS]
 
-# %% ../../nbs/pretrained/20_meanings.ipynb #6b12430a
+# %% ../../nbs/pretrained/20_meanings.ipynb #7b36e913
 _BEFORE_A_VERB = frozenset("i you he she we they who to can could will would shall should may might must".split())
 
 
 def use_shares(words: list[str], text: list[str]) -> Array:  # (words, 2)
     "The share of each word's uses that show a noun, and that show a verb."
-    uses, nouns, verbs = Counter(map(_lemma, text)), Counter[str](), Counter[str]()
+    uses = Counter(map(_lemma, text))
+    nouns = Counter[str]()
+    verbs = Counter[str]()
     for (before, word), times in Counter(pairwise(text)).items():
         if before in DETERMINERS:
             nouns[_lemma(word)] += times

@@ -82,7 +82,7 @@ class Plot:
                 draft.write_bytes(self._render(suffix))
         write_text(folder / f"{self.name}.caption.md", self.caption + "\n")
 
-# %% ../../nbs/reporting/02_figures.ipynb #cce7d892
+# %% ../../nbs/reporting/02_figures.ipynb #faa8df67
 def draw_estimates(
     axis: Axes,
     labels: Sequence[str],
@@ -106,7 +106,8 @@ def draw_curve(
 ) -> None:
     "Estimates from left to right, joined by a line. `shift` moves it a little, to keep it off another."
     known = {place + shift: found for place, found in enumerate(estimates) if found}
-    means, margins = [one.mean for one in known.values()], [one.margin(comparisons) for one in known.values()]
+    means = [one.mean for one in known.values()]
+    margins = [one.margin(comparisons) for one in known.values()]
     axis.errorbar(list(known), means, margins, color=COLOURS[colour], label=label)
     for place, found in known.items():
         axis.scatter([place] * len(found.each), found.each, s=14, color=COLOURS[colour], alpha=0.7)

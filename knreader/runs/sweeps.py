@@ -124,11 +124,13 @@ def _warn_of_low_memory(client: Client) -> None:
         cause = f"Dask allows {len(low)} of the workers as little as {min(low) / 1e9:.1f} GB, and a run may take 2"
         say(f"Warning: {cause}. Start fewer workers, each with --memory-limit 0.")
 
-# %% ../../nbs/runs/05_sweeps.ipynb #b8017e3f
+# %% ../../nbs/runs/05_sweeps.ipynb #db568336
 def _outcomes(
     client: Client, workspace: Workspace, runs: dict[str, Settings], remote: bool
 ) -> Iterator[tuple[str, Any]]:
-    waiting, running, names = list(runs), as_completed(), dict[Any, str]()
+    waiting = list(runs)
+    running = as_completed()
+    names = dict[Any, str]()
     while waiting or names:
         while waiting and len(names) < max(1, len(client.nthreads())):
             name = waiting.pop(0)

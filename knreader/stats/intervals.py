@@ -34,7 +34,7 @@ def question_variance(values: Array, book: Array, position: Array, stories: bool
     means = np.concatenate([sums[drawn].sum(1) / sizes[drawn].sum(1) for drawn in draws])
     return float(means.var() * len(blocks) / (len(blocks) - 1)), len(blocks) - 1
 
-# %% ../../nbs/stats/01_intervals.ipynb #feaa98a6
+# %% ../../nbs/stats/01_intervals.ipynb #5f130a47
 FEWEST_DISAGREEMENTS = 10
 
 
@@ -66,7 +66,8 @@ def least_error(questions: float) -> float:
 def estimate(values: Array, book: Array, position: Array, stories: bool = False) -> Estimate:
     "The estimate from a (seeds, questions) array of correctness, or of differences in it."
     values = 100 * values.astype(float)
-    each, parts = values.mean(1), [question_variance(values.mean(0), book, position, stories)]
+    each = values.mean(1)
+    parts = [question_variance(values.mean(0), book, position, stories)]
     if len(each) > 1:
         parts.append((each.var(ddof=1) / len(each), len(each) - 1))
     total = sum(variance for variance, _ in parts)
