@@ -109,7 +109,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"knreader: {_lost_output(error.strerror)}")  # for --help: our own files are written by `atomic`
     return 2
 
-# %% ../nbs/cli.ipynb #2dc02c4a
+# %% ../nbs/cli.ipynb #661e8c25
 @knreader.group()
 def data() -> None:
     "Find, fetch and prepare the data."
@@ -124,7 +124,7 @@ def data_status() -> Output:
     for name, part in parts.items():
         paths = [path.relative_to(folder) if path.is_relative_to(folder) else path for path in map(Path, part["files"])]
         files = f"{len(paths)} books in {paths[0].parent}" if len(paths) > 2 else ", ".join(map(str, paths))
-        lines.append(f"{name:<12} {part['kind']:<9} {files}".rstrip())
+        lines.append(f"{name:<16} {part['kind']:<9} {files}".rstrip())
     if any(part["kind"] == "missing" for part in parts.values()):
         lines.append("Get what is missing with: knreader data download")
     return {"folder": str(folder), "parts": parts}, "\n".join(lines)
@@ -321,7 +321,7 @@ def runs(published: bool) -> Output:
     )
     return {"runs": json.loads(found.to_json(orient="records", double_precision=15))}, words
 
-# %% ../nbs/cli.ipynb #2e6fcda1
+# %% ../nbs/cli.ipynb #855c6de6
 @knreader.command()
 @click.argument("file", type=FILE)
 @click.option(
@@ -341,7 +341,8 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
     found = evaluation.evaluate(file, model, kb, device, fact_strength=fact_strength)
     if found["accuracy"] is None:
         return found, "\n".join(f"{row['id']}\t{row['prediction']}" for row in found["rows"])
-    answered, (low, high) = sum(row["answer"] is not None for row in found["rows"]), found["interval"]
+    answered = sum(row["answer"] is not None for row in found["rows"])
+    low, high = found["interval"]
     return (
         found,
         f"Accuracy {found['accuracy']:.2%} on {answered:,} questions. Its 95% interval is {low:.1%} to {high:.1%}.",

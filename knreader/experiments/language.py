@@ -32,12 +32,13 @@ def sample_of(asked: Questions, size: int) -> Questions:
     "Up to `size` questions, drawn at random."
     return asked.take(np.random.default_rng(0).permutation(len(asked))[:size])
 
-# %% ../../nbs/experiments/32_language.ipynb #755555ee
+# %% ../../nbs/experiments/32_language.ipynb #e3922732
 def _right(reader: LanguageReader, split: Split) -> Array:
     def make(rows: Array) -> Arrays:
         return {"columns": np.array([reader.scores(split, row).argmax() for row in rows])}
 
-    parts, found = np.split(np.arange(len(split)), range(10, len(split), 10)), []
+    parts = np.split(np.arange(len(split)), range(10, len(split), 10))
+    found = []
     for rows in counted(parts, "Scoring", len(parts), "tens"):
         asked = checksum(split.questions.take(rows).to_arrays())
         facts = [told(split.facts[n] for n in split.memory[row] if n >= 0) for row in rows]

@@ -48,12 +48,14 @@ def settings_table(settings: Sequence[Setting]) -> Table | None:
     formats = {"Gain": GAIN, "Over rewired": GAIN, "Paper gain": PUBLISHED_GAIN}
     return Table("settings", "Does knowledge help, in each setting?", rows, note, formats=formats) if rows else None
 
-# %% ../../nbs/experiments/19_settings.ipynb #2b3ff245
+# %% ../../nbs/experiments/19_settings.ipynb #f269fa7d
 def settings_accuracy_table(
     settings: Sequence[Setting], shown: Iterable[str], experiments: Iterable[Experiment]
 ) -> Table | None:
     "The conditions that have a run whose name is not among those `shown` in the study's tables."
-    rows, seen, shown = [], set[object](), set(shown)
+    rows = []
+    seen = set[object]()
+    shown = set(shown)
     for experiment in experiments:
         for condition in experiment.conditions:
             own = [setting for setting in settings if setting.task == condition.task]

@@ -54,12 +54,13 @@ def pairs_of(item: Item, reading: Arrays) -> list[tuple[str, str]]:
         for n, statement in enumerate(item.statements)
     ]
 
-# %% ../../nbs/pretrained/03_entailment.ipynb #0db5a372
+# %% ../../nbs/pretrained/03_entailment.ipynb #efd78cec
 class CrossEncoder:
     "A cross-encoder, and those of its weights that we tune."
 
     def __init__(self, config: ChoiceConfig, device: torch.device) -> None:
-        self.config, (self.tokenizer, self.model) = config, load_model(config.encoder, "entailment", device)
+        self.config = config
+        self.tokenizer, self.model = load_model(config.encoder, "entailment", device)
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(weight.dim() == 1 or name.startswith("classifier"))
         self.tuned = nn.ParameterList(weight for weight in self.model.parameters() if weight.requires_grad)
@@ -73,7 +74,8 @@ class CrossEncoder:
     def read(self, items: Sequence[Item], readings: Sequence[Arrays]) -> list[Arrays]:
         "The small reader's readings, with the cross-encoder's own probabilities and the two readers' product."
         pairs = [pair for item, reading in zip(items, readings, strict=True) for pair in pairs_of(item, reading)]
-        order, odds = np.argsort([len(" ".join(pair)) for pair in pairs], kind="stable"), np.zeros(len(pairs))
+        order = np.argsort([len(" ".join(pair)) for pair in pairs], kind="stable")
+        odds = np.zeros(len(pairs))
         batches = np.array_split(order, -(-len(order) // 32))
         for rows in counted(batches, "Scoring", len(batches), "batches"):
             odds[rows] = self.logits([pairs[row] for row in rows]).cpu().numpy()
