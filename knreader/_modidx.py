@@ -25,6 +25,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'knreader/answers/answer.py')},
             'knreader.answers.asking': { 'knreader.answers.asking._check_types': ( 'answers/asking.html#_check_types',
                                                                                    'knreader/answers/asking.py'),
+                                         'knreader.answers.asking._restore_names': ( 'answers/asking.html#_restore_names',
+                                                                                     'knreader/answers/asking.py'),
                                          'knreader.answers.asking._texts': ('answers/asking.html#_texts', 'knreader/answers/asking.py'),
                                          'knreader.answers.asking._with_labels': ( 'answers/asking.html#_with_labels',
                                                                                    'knreader/answers/asking.py'),

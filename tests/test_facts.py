@@ -176,6 +176,12 @@ def test_the_votes_on_a_choice_add_up_whatever_the_order_and_the_case():
     assert turned.scores == pytest.approx(found.scores)
 
 
+@needs_spacy
+def test_a_fact_that_names_no_option_leaves_a_guess_and_says_so():
+    found = ask(None, "Is a hen a bird?", options=["yes", "no"], kb=["A hen is a bird."])
+    assert found.scores == {"yes": 0.5, "no": 0.5} and "the answer is a guess" in found._repr_html_()
+
+
 def test_a_reader_without_votes_finds_the_facts_in_its_story():
     found = ask("Tom slept", WHICH, options=OPTIONS, kb=[("blicket", "CapableOf", "fly")], model="sliding-window")
     pasted, bare = (

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['ask']
 
-# %% ../../nbs/answers/05_asking.ipynb #0e63fef9
+# %% ../../nbs/answers/05_asking.ipynb #8f3773e7
 import os
+import re
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from pathlib import Path
@@ -19,7 +20,7 @@ from ..core.progress import say
 from ..data.text import unlabelled
 from ..knowledge.listed import NO_FACTS, facts_file
 
-# %% ../../nbs/answers/05_asking.ipynb #cb7ad6cc
+# %% ../../nbs/answers/05_asking.ipynb #e09c5b56
 def _check_types(story: object, question: object, candidates: object, options: object, model: object) -> None:
     wanted = {
         "story": (story, str | os.PathLike | None, "a text or a Path"),
@@ -56,6 +57,17 @@ def _with_labels(found: Answer, options: Sequence[str]) -> Answer:
         return labelled[value] if key in ("answer", "option") else value
 
     return Answer(**renamed(vars(found)))
+
+
+def _restore_names(facts: list[dict[str, Any]], *texts: str) -> None:
+    "Give their capitals back to the words of sentence facts that these texts write only as names."
+    text = " ".join(texts)
+    words = set(re.findall(r"\w+", text))
+    in_mid_sentence = re.findall(r"(?:(?<=[a-z,] )|(?<=[MD]r\. )|(?<=Mrs\. ))[A-Z][a-z]+", text)
+    names = {name.lower(): name for name in in_mid_sentence if name.lower() not in words}
+    for fact in facts:
+        if not fact["relation"]:
+            fact["subject"] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), fact["subject"])
 
 
 def ask(
@@ -98,6 +110,7 @@ def ask(
             found = choose(typed, question, bare, str(model or "as-rte"), table, fact_strength)
         if bare != options:
             found = _with_labels(found, options)
+    _restore_names(found.evidence["facts"], typed.text, question, *found.scores)
     for note in found.evidence["notes"]:
         say(note)
     return found

@@ -77,7 +77,7 @@ def _evidence(story: Typed, options: Sequence[str], found: dict[str, Any]) -> di
     statements = zip(options, found.pop("statements", []), strict=False)
     return evidence | {"statements": [{"option": option} | one for option, one in statements]} | found
 
-# %% ../../nbs/answers/04_choice.ipynb #aefb42fd
+# %% ../../nbs/answers/04_choice.ipynb #dc318a76
 MAX_OPTIONS = 26
 MOST_TRIED = 15  # facts, each of which costs a reading; four options and the question bring no more
 
@@ -91,7 +91,7 @@ def _options(given: Sequence[str]) -> list[str]:
         raise InputError(f"the option {repeated!r} is listed twice")
     return options
 
-
+# %% ../../nbs/answers/04_choice.ipynb #c1b09ea6
 def _asked(reader: ChoiceAnswerer, story: Typed, question: Question) -> Story:
     if reader.parses:
         return recased(story, question.question, question.options)
@@ -125,7 +125,7 @@ def _fact_effects(facts: list[Fact], scores: Array, after: Sequence[Array], opti
 def _effect(before: Array, after: Array, options: Sequence[str]) -> dict[str, Any]:
     return {"answer": options[pick(after, options)], "change": float((after - before)[pick(before, options)])}
 
-
+# %% ../../nbs/answers/04_choice.ipynb #becf4291
 def _by_option(votes: Array, options: Sequence[str]) -> dict[str, float]:
     return {option: vote for option, vote in zip(options, votes.tolist(), strict=True) if vote}
 
@@ -146,7 +146,7 @@ def _votes(counted: Tally, facts: list[Fact], options: Sequence[str]) -> dict[st
         "passages": [{"text": as_written(one.subject), "votes": _by_option(votes, options)} for one, votes in voting],
     }
 
-
+# %% ../../nbs/answers/04_choice.ipynb #afa21af3
 def _open_book(reader: OpenBookAnswerer, asked: Question, kb: Path | None) -> tuple[Array, dict[str, Any]]:
     "The probabilities and the evidence of a reader that retrieves its own facts."
     question, options = _capitalised(asked.question, {"i"}, [0]), tuple(map(uncased, asked.options))

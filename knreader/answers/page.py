@@ -91,7 +91,7 @@ def _scores(answer: str, scores: Mapping[str, float], earlier: Earlier | None) -
         rows.append((label, bars, number))
     return _chart("Probability", rows)
 
-# %% ../../nbs/answers/08_page.ipynb #9ebaf26c
+# %% ../../nbs/answers/08_page.ipynb #47ac8933
 _SMALLEST_VOTE, _SMALLEST_PUSH = 2, 0.1  # that fill a bar, so that a push of next to nothing looks like it
 
 
@@ -110,7 +110,7 @@ def _facts(answer: str, evidence: Mapping[str, Any], earlier: Earlier | None) ->
         return ""
     voting = "votes" in tried[0]
     sizes = [abs(value) for fact in tried for value in _pushes(fact).values()]
-    largest, rows = max(_SMALLEST_VOTE if voting else _SMALLEST_PUSH, *sizes), []
+    largest, rows = max([_SMALLEST_VOTE if voting else _SMALLEST_PUSH, *sizes]), []
     for fact in tried:
         label = as_html(line := fact_line(fact))
         if earlier and line not in earlier.facts:

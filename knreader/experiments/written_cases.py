@@ -64,10 +64,10 @@ def by_overlap(question: Question) -> int:
     story = [content(sentence) for sentence in split_sentences(words_of(question.story))]
     return min(range(len(options)), key=lambda n: (-most_shared(n, facts), -most_shared(n, story), question.options[n]))
 
-# %% ../../nbs/experiments/34_written_cases.ipynb #ca9c5f57
+# %% ../../nbs/experiments/34_written_cases.ipynb #fe926653
 def _asked(question: Question) -> tuple[str, str, str]:
     "The default reader's name, its answer, and its answer without the facts."
-    answers = {"candidates" if question.has_blank else "options": question.options}
+    answers: dict[str, Any] = {"candidates" if question.has_blank else "options": question.options}
     with redirect_stderr(StringIO()):
         found = ask(question.story, question.question, kb=own_facts(question), **answers)
     return found.evidence["model"], found.answer, (found.evidence["no_facts"] or vars(found))["answer"]

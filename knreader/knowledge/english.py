@@ -15,7 +15,7 @@ from ..data.lemmas import STOP_WORDS
 from .facts import Fact
 from .sentences import as_written
 
-# %% ../../nbs/knowledge/10_english.ipynb #f788f095
+# %% ../../nbs/knowledge/10_english.ipynb #26bf12a9
 _DETERMINED = frozenset(
     """a an the this that these those some any all no not each every many most much several few both your my his her its
     our their i you he she it we they them there someone something somebody everyone everything everybody anything
@@ -74,7 +74,7 @@ def _thing(node: str) -> str:
         return node
     return f"{'an' if re.match('(?!uni|use|eu|ewe|one)[aeiou]|hour|honest|heir', node) else 'a'} {node}"
 
-
+# %% ../../nbs/knowledge/10_english.ipynb #b638f331
 def _action(node: str) -> str:
     "A node as the name of an activity: *riding a horse*."
     return _verb_form(_verb_phrase(node), "VBG") if _verb_form(node, "VBG") != node else _thing(node)
