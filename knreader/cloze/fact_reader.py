@@ -41,7 +41,7 @@ class VotingBatcher(Batcher):
     def __call__(self, rows: Array) -> VotingBatch:
         return VotingBatch(**vars(super().__call__(rows)), compared=self.comparer(rows))
 
-# %% ../../nbs/cloze/37_fact_reader.ipynb #ecca8b61
+# %% ../../nbs/cloze/37_fact_reader.ipynb #48dd39e2
 _WIDTH = 64  # of both vectors
 
 
@@ -62,7 +62,8 @@ class Hints(nn.Module):
         said = self.words(summed(compared.vectors, compared.vote, len(compared.question)))
         fact = (said + self.relations.index_select(0, compared.relation)).tanh()
         expected: Tensor = self.expected(self.context(torch.cat([blank, compared.sides], 1)).relu())
-        return (fact * expected.index_select(0, compared.question)).sum(1) / math.sqrt(_WIDTH)
+        fits: Tensor = (fact * expected.index_select(0, compared.question)).sum(1)
+        return fits / math.sqrt(_WIDTH)
 
 # %% ../../nbs/cloze/37_fact_reader.ipynb #e08315b0
 _LEVER = 4  # Adam moves a weight by about 2 in a run, and the strength may have to go from 1 to 50, or to 0.01

@@ -58,7 +58,7 @@ def openbook_table(results: Results) -> Table:
     note = f"Accuracy in %; chance is 25. {_note(results)}{_retriever_note(results)} {_AUTHORS}"
     return Table("openbook", _TITLE, rows, note)
 
-# %% ../../nbs/experiments/40_openbook.ipynb #5d97e753
+# %% ../../nbs/experiments/40_openbook.ipynb #4c400578
 _CLAIMED = 5  # points
 _RIVALS = (NO_FACTS, BORROWED)
 
@@ -66,7 +66,7 @@ _RIVALS = (NO_FACTS, BORROWED)
 def openbook_verdict_table(results: Results) -> Table:
     "The two gains of retrieved facts, and what they say."
     found = verdict([results.gain(RETRIEVED, rival, "test") for rival in _RIVALS], _CLAIMED, len(_RIVALS))
-    rows = []
+    rows: list[dict[str, Any]] = []
     for rival in _RIVALS:
         paired = results.runs(RETRIEVED).keys() & results.runs(rival).keys()
         row: dict[str, Any] = {"Retrieved facts against": rival.label, "Seeds": len(paired)}

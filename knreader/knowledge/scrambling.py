@@ -14,7 +14,7 @@ from ..core.cache import Array
 from ..data.lemmas import is_stop_word
 from .facts import Facts
 
-# %% ../../nbs/knowledge/20_scrambling.ipynb #0464cfd9
+# %% ../../nbs/knowledge/20_scrambling.ipynb #1d8146f4
 def sentence_rows(facts: Facts) -> Array:
     "Whether each fact is a sentence."
     is_sentence: Array = np.array([not relation for relation in facts.relations], dtype=bool)[facts.triples[:, 1]]
@@ -24,7 +24,7 @@ def sentence_rows(facts: Facts) -> Array:
 def scrambled(facts: Facts, rng: np.random.Generator) -> tuple[Facts, int]:
     "The same table with its sentences spoiled, and how many of them are still true."
     rows = np.flatnonzero(sentence_rows(facts))
-    sentences = [facts[row].subject.split() for row in rows]
+    sentences = [facts[int(row)].subject.split() for row in rows]
     content = {word for word in set[str]().union(*sentences) if not is_stop_word(word)}
     pool = [word for sentence in sentences for word in sentence if word in content]
     dealt = (pool[place] for place in rng.permutation(len(pool)))
