@@ -39,7 +39,7 @@ def with_a_blank(question: str) -> Sentence:
     place = words.index(BLANK.lower()) if BLANK.lower() in words else len(words)
     return (*words[:place], BLANK, *words[place + 1 :])
 
-# %% ../../nbs/mctest/19_votes.ipynb #67946338
+# %% ../../nbs/mctest/19_votes.ipynb #9729c2c9
 _OPTION = "§option"
 _RESTATED = 0.5
 
@@ -85,7 +85,7 @@ def matches(matcher: Matcher, asked: Sentence, options: Sequence[Sequence[str]],
     compared = Comparer(split, load_meanings(), torch.device("cpu"))(np.arange(1))
     for place, match in zip(compared.place.tolist(), matcher(compared).tolist(), strict=True):
         n, option, words = pairs[place]
-        if len(words) > 1 and held_by(facts[n]) == words:
+        if len(words) > 1 and held_by(facts[n]) - NEGATORS == words:
             match = _RESTATED * _sign(_words_in(facts[n]), asked)
         found[n, option] = match * _sign(options[option]) * len(words) / len(lemmas[option])
     return found
