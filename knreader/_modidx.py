@@ -553,6 +553,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'knreader.cloze.prepare._dealt': ('cloze/prepare.html#_dealt', 'knreader/cloze/prepare.py'),
                                         'knreader.cloze.prepare._departures': ( 'cloze/prepare.html#_departures',
                                                                                 'knreader/cloze/prepare.py'),
+                                        'knreader.cloze.prepare._exchanged_control': ( 'cloze/prepare.html#_exchanged_control',
+                                                                                       'knreader/cloze/prepare.py'),
                                         'knreader.cloze.prepare._rewired_triples': ( 'cloze/prepare.html#_rewired_triples',
                                                                                      'knreader/cloze/prepare.py'),
                                         'knreader.cloze.prepare._sources': ('cloze/prepare.html#_sources', 'knreader/cloze/prepare.py'),

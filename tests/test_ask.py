@@ -272,8 +272,10 @@ def test_labels_on_the_options_change_no_score(labels):
     assert first == pytest.approx(second)
 
 
-def test_an_empty_list_of_facts_gets_the_same_reader_with_none():
-    told = ask(STORY, QUESTION, CANDIDATES, kb=["A hen lays eggs."])
-    untold = ask(STORY, QUESTION, CANDIDATES, kb=[])
+@pytest.mark.parametrize("choice", [False, pytest.param(True, marks=needs_spacy)])
+def test_an_empty_list_of_facts_gets_the_same_reader_with_none(choice):
+    put = {"question": "Who laid an egg?", "options": ["hen", "fox"]} if choice else {"question": QUESTION}
+    put |= {} if choice else {"candidates": CANDIDATES}
+    told, untold = (ask(STORY, **put, kb=kb) for kb in (["A hen lays eggs."], []))
     assert untold.evidence["model"] == told.evidence["model"] and untold.evidence["facts"] == []
     assert untold.scores[told.answer] == pytest.approx(told.scores[told.answer] + told.evidence["no_facts"]["change"])

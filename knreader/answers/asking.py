@@ -20,7 +20,7 @@ from ..core.progress import say
 from ..data.text import unlabelled
 from ..knowledge.listed import NO_FACTS, facts_file
 
-# %% ../../nbs/answers/05_asking.ipynb #e09c5b56
+# %% ../../nbs/answers/05_asking.ipynb #e8609141
 def _check_types(story: object, question: object, candidates: object, options: object, model: object) -> None:
     wanted = {
         "story": (story, str | os.PathLike | None, "a text or a Path"),
@@ -93,7 +93,7 @@ def ask(
     if isinstance(story, str) and os.path.isfile(story):
         raise InputError(f"{story} is the name of a file; to read the story from it, pass Path({story!r})")
     if isinstance(kb, list | tuple) and not kb:
-        kb = NO_FACTS if options is None else None
+        kb = NO_FACTS
     text = read_text(Path(story).expanduser()) if isinstance(story, os.PathLike) else story or ""
     typed = NO_STORY if options is not None and kb is not None and not text.strip() else typed_story(text)
     if options is None:

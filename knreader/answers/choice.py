@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_OPTIONS', 'MOST_TRIED', 'recased', 'choose']
 
-# %% ../../nbs/answers/04_choice.ipynb #07488c34
+# %% ../../nbs/answers/04_choice.ipynb #ee847e10
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ from ..core.registry import load_reader
 from ..data.mctest import Choice, Story
 from ..data.text import Sentence, split_sentences, uncased
 from ..knowledge.facts import Fact
+from ..knowledge.listed import NO_FACTS
 from ..knowledge.options import facts_for_options, pasted
 from ..knowledge.sentences import as_written, fact_parts
 from ..mctest.baselines import pick
@@ -146,7 +147,7 @@ def _votes(counted: Tally, facts: list[Fact], options: Sequence[str]) -> dict[st
         "passages": [{"text": as_written(one.subject), "votes": _by_option(votes, options)} for one, votes in voting],
     }
 
-# %% ../../nbs/answers/04_choice.ipynb #afa21af3
+# %% ../../nbs/answers/04_choice.ipynb #c66882f2
 def _open_book(reader: OpenBookAnswerer, asked: Question, kb: Path | None) -> tuple[Array, dict[str, Any]]:
     "The probabilities and the evidence of a reader that retrieves its own facts."
     question, options = _capitalised(asked.question, {"i"}, [0]), tuple(map(uncased, asked.options))
@@ -172,11 +173,12 @@ def choose(
     notes = [*unknown_words(story.tokens, reader.words), *reader.notes]
     evidence: dict[str, Any] = {"model": Path(model).name, "question": asked.question}
     evidence |= {"story": story.text, "notes": notes}
+    table = None if kb == NO_FACTS else kb
     if isinstance(reader, OpenBookAnswerer):
-        scores, found = _open_book(reader, asked, kb)
+        scores, found = _open_book(reader, asked, table)
         return _answer(asked, scores, evidence | found)
     assert isinstance(reader, ChoiceAnswerer)
-    [facts] = facts_for_options([asked], kb)
+    [facts] = facts_for_options([asked], table)
     story = _with_facts(asked, facts) if facts and not reader.counts_votes else story
     put = _asked(reader, story, asked)
     scores, found = reader.explain(put)
@@ -188,7 +190,7 @@ def choose(
         evidence |= _votes(counted, facts, asked.options)
     elif facts:
         evidence |= _facts_in_story(reader, asked, facts, scores)
-    if kb and not is_used:
+    if table and not is_used:
         outcome = "the story decides" if story.text else "with no story, the answer is a guess"
         notes.append(f"Warning: no fact ties an option to the question, so {outcome}.")
     return _answer(asked, scores, evidence)

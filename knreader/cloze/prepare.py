@@ -95,7 +95,16 @@ def _borrowed_control(split: Split) -> Split:
         )
     return spoiled
 
-# %% ../../nbs/cloze/03_prepare.ipynb #bef65b96
+# %% ../../nbs/cloze/03_prepare.ipynb #ca4f5ed7
+def _exchanged_control(questions: Questions, facts: Facts, config: Config) -> Split:
+    split = exchanged(questions, facts, config.facts, config.retrieval)
+    real = {facts[row][:3] for row in range(len(facts))}
+    same = [split.facts[row][:3] in real for row in range(len(split.facts))]
+    if same and np.mean(same) > _UNSPOILED:
+        raise InputError(f"there can be no exchanged control: {np.mean(same):.0%} of the exchanged facts are true")
+    return split
+
+# %% ../../nbs/cloze/03_prepare.ipynb #7820318b
 def with_facts(
     questions: Questions, table: Path | None, config: Config, keep: bool = True, whole: bool = False
 ) -> Split:
@@ -108,7 +117,7 @@ def with_facts(
         facts = select(load_facts(table, whole), config.source)
         facts = rewire(facts) if rewired else facts
         if config.control == "exchanged":
-            split = exchanged(questions, facts, config.facts, config.retrieval)
+            split = _exchanged_control(questions, facts, config)
         else:
             memory, _, _ = retrieve(questions, facts, config.facts, config.retrieval, own=whole)
             split = Split(questions, facts, memory).compact()
