@@ -209,7 +209,7 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
         say(too_few if size < len(words) else "No fact holds any of the candidates.")
     return {"facts": found}, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #45c3bf40
+# %% ../nbs/cli.ipynb #d2bd882e
 @knreader.command()
 @click.argument("story", type=FILE, required=False)
 @click.option(
@@ -217,7 +217,9 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
 )
 @click.option("--candidates", help="Words of the story that may fill the blank, between commas; proposed if left out.")
 @click.option("--option", "options", multiple=True, help="One answer of a multiple-choice question. Give two or more.")
-@click.option("--model", help="fact-reader, as-reader, knreader, lm, as-rte, pretrained, a baseline, or a run's path.")
+@click.option(
+    "--model", help="fact-reader, as-reader, knreader, lm, as-rte, pretrained, open-book, a baseline, or a run's path."
+)
 @click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
 @_fact_strength
 @click.option("--html", callback=_new_file, help="Also write the answer and its evidence as one page.")
@@ -321,14 +323,14 @@ def runs(published: bool) -> Output:
     )
     return {"runs": json.loads(found.to_json(orient="records", double_precision=15))}, words
 
-# %% ../nbs/cli.ipynb #855c6de6
+# %% ../nbs/cli.ipynb #f2f143a1
 @knreader.command()
 @click.argument("file", type=FILE)
 @click.option(
     "--model",
     required=True,
-    help="fact-reader, as-reader, knreader, frequency, lm; as-rte, sliding-window, window-distance, pretrained; "
-    "or a run's path.",
+    help="fact-reader, as-reader, knreader, frequency, lm; as-rte, sliding-window, window-distance, pretrained, "
+    "open-book; or a run's path.",
 )
 @click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
 @_fact_strength

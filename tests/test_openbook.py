@@ -1,10 +1,12 @@
 """`open-book` from the command line: with toy models on the sample, and with the shipped reader on request."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
+from conftest import ROOT
 
 from knreader.api import evaluate
 from knreader.ask import ask
@@ -12,6 +14,9 @@ from knreader.data.download import ARCHIVES, unpack
 from knreader.data.openbookqa import gold_facts, gold_source, split_source
 from knreader.data.question_files import read_questions
 from knreader.data.sources import SAMPLE, SPLITS, data_folder
+from knreader.experiments.openbook import RETRIEVED
+from knreader.openbook.reader import SHIPPED
+from knreader.stats.results import load_results
 
 BOOK, VALID = SAMPLE / "openbook" / "openbook.txt", SAMPLE / "openbook" / "dev.jsonl"
 QUESTION, OPTIONS = "A frost turns water to", ["ice", "steam", "salt"]
@@ -80,3 +85,15 @@ def test_the_official_files_have_the_published_sizes(real_data):
     splits = [read_questions(split_source(split).paths[0]) for split in SPLITS]
     assert [len(questions) for questions in splits] == [4957, 500, 500]
     assert gold_facts(gold_source("valid").paths[0]).keys() == {question.id for question in splits[1]}
+
+
+def test_the_shipped_weights_stay_small():
+    assert SHIPPED.stat().st_size < 8_000_000
+
+
+@pytest.mark.skipif(not os.environ.get("KNREADER_TEST_DOWNLOADS"), reason="needs KNREADER_TEST_DOWNLOADS=1")
+def test_the_shipped_reader_is_the_published_run(real_data):
+    book = real_data("openbook.txt")
+    found = evaluate(split_source("valid").paths[0], "open-book", book)
+    published = load_results(ROOT / "results", "cpu", "openbook").accuracy(RETRIEVED, "valid").each[0]
+    assert 100 * found["accuracy"] == pytest.approx(published, abs=0.5)
