@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FACTS', 'link_features', 'fitted_weights', 'measure_links', 'links_table']
 
-# %% ../../nbs/experiments/36_links.ipynb #468bb95c
+# %% ../../nbs/experiments/36_links.ipynb #e12a848e
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -28,7 +28,7 @@ from ..data.sources import fact_source
 from ..data.splits import load_questions
 from ..reporting.tables import GAIN, SPLIT_NAMES, Table, with_margin
 from ..stats.intervals import Estimate, estimate
-from ..stats.verdicts import verdict
+from ..stats.verdicts import verdict, verdict_note
 
 # %% ../../nbs/experiments/36_links.ipynb #40a89329
 def link_features(split: Split) -> Tensor:  # (questions, candidates, 4)
@@ -99,18 +99,18 @@ def measure_links(readers: Mapping[int, Trained], preset: str, data: str, test: 
     kinds = {"questions": source.kind, "facts": table.kind}
     return {"version": 1, "preset": preset, "split": scored, "kinds": kinds, "seeds": list(readers), "gains": gains}
 
-# %% ../../nbs/experiments/36_links.ipynb #fd314643
+# %% ../../nbs/experiments/36_links.ipynb #9cfb7f2f
 def links_table(measured: dict[str, Any]) -> Table:
     "Each gain, and the verdict."
     gains = {(ours, other): Estimate(**values) for ours, other, values in measured["gains"]}
     real = [gain for (ours, _), gain in gains.items() if ours == "ConceptNet"]
     rows = [
-        {"Links from": ours, "Against": other, "Seeds": len(gain.each)} | with_margin("Gain", gain, len(gains))
+        {"Links from": ours, "Against": other, "Seeds": len(gain.each)} | with_margin("Gain", gain)
         for (ours, other), gain in gains.items()
     ]
     rows[0]["Links are worth a point"] = verdict(real, 1, len(gains))
-    note = f"Points of CN {SPLIT_NAMES[measured['split']].lower()} accuracy, paired, and corrected for {len(gains)}"
-    note += f" comparisons. The weights are fitted on validation. Preset {measured['preset']},"
+    note = f"Points of CN {SPLIT_NAMES[measured['split']].lower()} accuracy, paired. {verdict_note(len(gains))}"
+    note += f" The weights are fitted on validation. Preset {measured['preset']},"
     note += " {questions} questions and {facts} facts.".format(**measured["kinds"])
     note += " 95% intervals cover " + ("seeds and questions." if len(measured["seeds"]) > 1 else "only the questions.")
     return Table("links", "Links between a candidate and the question", rows, note, formats={"Gain": GAIN})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHARES', 'READERS', 'BASELINE', 'EXPERIMENT', 'planted_condition', 'planted_table', 'planted_plot']
 
-# %% ../../nbs/experiments/37_signal.ipynb #eab91858
+# %% ../../nbs/experiments/37_signal.ipynb #c63bf594
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..reporting.notes import interval_note, source_note
 from ..reporting.tables import GAIN, SPLIT_NAMES, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
-from ..stats.verdicts import verdict
+from ..stats.verdicts import verdict, verdict_note
 
 # %% ../../nbs/experiments/37_signal.ipynb #2ed4850d
 SHARES = (0, 0.1, 0.5, 1)
@@ -37,12 +37,10 @@ def planted_condition(reader: str, share: float, control: str = "none") -> Condi
 _ROWS = [(share, "none") for share in SHARES] + [(1, "rewired")]
 _CONDITIONS = [planted_condition(reader, *row) for reader in READERS for row in _ROWS]
 
-# %% ../../nbs/experiments/37_signal.ipynb #f368c722
+# %% ../../nbs/experiments/37_signal.ipynb #dbf6ad68
 def _note(results: Results) -> str:
-    note = (
-        "Oracle runs: the planted facts are made from the answers. Gains are over the AS Reader, paired, and corrected"
-    )
-    note += f" for {len(_CONDITIONS)} comparisons. {interval_note(results, _CONDITIONS)}"
+    note = "Oracle runs: the planted facts are made from the answers. Gains are over the AS Reader, paired."
+    note += f" {verdict_note(len(_CONDITIONS))} {interval_note(results, _CONDITIONS)}"
     return f"{note} {source_note(results, _CONDITIONS)}"
 
 
@@ -52,7 +50,7 @@ def planted_table(results: Results) -> Table:
     for condition in _CONDITIONS:
         accuracy, gain = results.accuracy(condition, split), results.gain(condition, condition.against, split)
         row: dict[str, Any] = {"Reader": condition.label, "Seeds": len(gain.each) if gain else 0}
-        row |= with_margin(SPLIT_NAMES[split], accuracy) | with_margin("Gain", gain, len(_CONDITIONS))
+        row |= with_margin(SPLIT_NAMES[split], accuracy) | with_margin("Gain", gain)
         if accuracy and gain and condition.settings["planted"] and condition.settings["control"] == "none":
             possible = condition.settings["planted"] * (100 - accuracy.mean + gain.mean)
             row["Recovered"] = 100 * gain.mean / possible if possible else None

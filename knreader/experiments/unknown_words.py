@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BASELINE', 'KNREADER', 'VOTING', 'CONTROLS', 'SIZE', 'CLAIMS', 'EXPERIMENT', 'claims_table', 'claims_plot']
 
-# %% ../../nbs/experiments/35_unknown_words.ipynb #15231a09
+# %% ../../nbs/experiments/35_unknown_words.ipynb #fde9b636
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..reporting.notes import interval_note, source_note
 from ..reporting.tables import GAIN, SPLIT_NAMES, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
-from ..stats.verdicts import verdict
+from ..stats.verdicts import verdict, verdict_note
 
 # %% ../../nbs/experiments/35_unknown_words.ipynb #1e446363
 _UNKNOWN = {"unknown": "candidates"}
@@ -28,7 +28,7 @@ CONTROLS = tuple(
     for control, label in {"rewired": "rewired facts", "exchanged": "another word's facts"}.items()
 )
 
-# %% ../../nbs/experiments/35_unknown_words.ipynb #c95806ea
+# %% ../../nbs/experiments/35_unknown_words.ipynb #5a3fba14
 SIZE = 4
 CLAIMS = {
     "Facts help the fact-reader": (VOTING, (BASELINE, *CONTROLS)),
@@ -46,10 +46,10 @@ def claims_table(results: Results) -> Table:
             first, gains = other is others[0], {split: results.gain(better, other, split) for split in SPLIT_NAMES}
             row: dict[str, Any] = {"Claim": claim if first else "", "Against": other.label}
             for split, name in SPLIT_NAMES.items():
-                row |= with_margin(f"{name} gain", gains[split], len(_PAIRS))
+                row |= with_margin(f"{name} gain", gains[split])
             seeds = len(gains["valid"].each) if gains["valid"] else 0
             rows.append(row | {"Seeds": seeds, "Verdict": decided if first else ""})
-    note = f"Points of CN accuracy with unknown candidates, paired, and corrected for {len(_PAIRS)} comparisons."
+    note = f"Points of CN accuracy with unknown candidates, paired. {verdict_note(len(_PAIRS))}"
     note += f" {interval_note(results, EXPERIMENT.conditions)} {source_note(results, EXPERIMENT.conditions)}"
     return Table(
         "unknown_words_verdicts",
