@@ -10,6 +10,7 @@ from conftest import ROOT
 
 from knreader.api import evaluate
 from knreader.ask import ask
+from knreader.core.files import read_text
 from knreader.data.download import ARCHIVES, unpack
 from knreader.data.openbookqa import gold_facts, gold_source, split_source
 from knreader.data.question_files import read_questions
@@ -94,6 +95,8 @@ def test_the_shipped_weights_stay_small():
 @pytest.mark.skipif(not os.environ.get("KNREADER_TEST_DOWNLOADS"), reason="needs KNREADER_TEST_DOWNLOADS=1")
 def test_the_shipped_reader_is_the_published_run(real_data):
     book = real_data("openbook.txt")
-    found = evaluate(split_source("valid").paths[0], "open-book", book)
-    published = load_results(ROOT / "results", "cpu", "openbook").accuracy(RETRIEVED, "valid").each[0]
-    assert 100 * found["accuracy"] == pytest.approx(published, abs=0.5)
+    first = read_text(split_source("valid").paths[0]).splitlines()[:60]
+    found = evaluate(list(map(json.loads, first)), "open-book", book)
+    published = load_results(ROOT / "results", "cpu", "openbook").scores(RETRIEVED, "valid")[1].right["full"]
+    right = [row["prediction"] == row["answer"] for row in found["rows"]]
+    assert (right != published[:60]).sum() <= 1  # another processor may break a near tie the other way

@@ -84,7 +84,9 @@ def test_ctrl_c_gets_one_line():
         time.sleep(1)  # the workers are starting, which is the worst moment
         os.killpg(process.pid, signal.SIGINT)  # to them too, as from a terminal
         err = process.communicate(timeout=100)[1]
-    assert process.returncode == 130 and err.strip().startswith("knreader: stopped") and "\n" not in err.strip(), err
+    progress = ("Training smoke", "questions seen")  # a quick worker may have begun its run
+    said = [line for line in err.splitlines() if line and not any(words in line for words in progress)]
+    assert process.returncode == 130 and len(said) == 1 and said[0].startswith("knreader: stopped"), err
 
 
 @pytest.mark.parametrize(("runs", "seeds"), [("gamma = 0.25", [1, 2, 3]), ("seed = [7, 8]", [7, 8])])

@@ -88,7 +88,7 @@ def _close(cluster: LocalCluster) -> None:
     with _ctrl_c_put_off():
         cluster.close()
 
-# %% ../../nbs/runs/05_sweeps.ipynb #e25616fa
+# %% ../../nbs/runs/05_sweeps.ipynb #a44dfe0f
 @contextmanager
 def _connect(scheduler: str | None, workers: int) -> Iterator[Client]:
     with ExitStack() as stack:
@@ -101,7 +101,8 @@ def _connect(scheduler: str | None, workers: int) -> Iterator[Client]:
             # A new process runs its parent's script again, unless it can't tell which that is.
             stack.enter_context(patch.object(sys.modules["__main__"], "__file__", None, create=True))
             stack.enter_context(patch.object(sys.modules["__main__"], "__spec__", None, create=True))
-            options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0, "silence_logs": logging.ERROR}
+            options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0}
+            options["silence_logs"] = logging.CRITICAL  # a busy worker logs errors as it closes; a run's own come back
             with _ctrl_c_put_off():
                 cluster = LocalCluster(n_workers=workers, threads_per_worker=1, **options)
                 stack.callback(_close, cluster)
