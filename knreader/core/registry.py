@@ -39,13 +39,14 @@ class Reader:
     own: Mapping[str, Field[Any]] = field(default_factory=dict)  # settings that only it has
     code: Callable[[], str] | None = None  # for a user's reader, gives a digest of its code
 
-# %% ../../nbs/core/11_registry.ipynb #b954d53a
+# %% ../../nbs/core/11_registry.ipynb #1856738d
 BUILT_IN = {
     "knreader.cloze.readers": ("as-reader", "knreader", "frequency"),
     "knreader.cloze.voting_answers": ("fact-reader",),
     "knreader.mctest.readers": ("as-rte", "sliding-window", "window-distance", "window-rte", "teacher", "entailment"),
     "knreader.pretrained.language": ("lm",),
     "knreader.pretrained.entailment": ("pretrained",),
+    "knreader.pretrained.joint": ("as-rte-pretrained",),
     "knreader.openbook.reader": ("open-book",),
 }
 _MODULES = {name: module for module, names in BUILT_IN.items() for name in names}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHOICE_VERSION', 'Network', 'Saved', 'save_networks', 'load_networks']
 
-# %% ../../nbs/mctest/13_checkpoints.ipynb #b884e98e
+# %% ../../nbs/mctest/13_checkpoints.ipynb #37a8ec83
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -15,12 +15,12 @@ import torch
 from ..core.cache import Arrays, group, save_arrays, to_array
 from ..core.checkpoints import as_tensors, opened, weights_of
 from ..core.registry import reader_named
-from .config import ChoiceConfig, configure_choice
+from .config import ChoiceConfig, stored_choice
 from .entailment import Entailment
 from .joint import Joint
 from .matcher import Ranker
 
-# %% ../../nbs/mctest/13_checkpoints.ipynb #5890cb67
+# %% ../../nbs/mctest/13_checkpoints.ipynb #5740ecf7
 CHOICE_VERSION = 1
 Network = Ranker | Entailment | Joint
 _One = TypeVar("_One", Ranker, Entailment, Joint)
@@ -53,7 +53,7 @@ def load_networks(path: Path, device: torch.device) -> Saved:
     networks: dict[ChoiceConfig, Network] = {}
     with opened(path, "networks", CHOICE_VERSION, "a multiple-choice reader") as (header, arrays):
         for stored in header["parts"]:
-            config = configure_choice(**stored["config"])
+            config = stored_choice(stored["config"])
             networks[config] = reader_named(config.model).network(config, stored["words"])
             networks[config].load_state_dict(as_tensors(group(arrays, config.model)))
         kind = header["data"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Item', 'make_items', 'parser_key', 'load_items', 'typed']
 
-# %% ../../nbs/mctest/07_items.ipynb #697df8e9
+# %% ../../nbs/mctest/07_items.ipynb #f9fe70d2
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -20,7 +20,7 @@ from ..core.files import InputError
 from ..core.progress import counted, say
 from ..data.mctest import Story, answer_file, read_mctest, read_stories
 from ..data.text import Sentence, tokenize
-from .features import Indexed, describe
+from .features import COLUMNS, Indexed, describe
 from .parsing import parse, with_types
 from .statements import is_negated, make_statements, names_of, question_type
 from .words import LONGEST, story_sentences
@@ -87,7 +87,7 @@ def make_items(stories: Sequence[Story], official: Sequence[Story] = ()) -> list
             )
     return items
 
-# %% ../../nbs/mctest/07_items.ipynb #10ca103b
+# %% ../../nbs/mctest/07_items.ipynb #ab6174c8
 def parser_key(*parts: object) -> str:
     "A cache key for something that the tokenizer, the parser or the stemmer had a hand in."
     return digest(3, "en_core_web_sm 3.8", *map(version, ("nltk", "simplemma", "lemminflect")), *parts)
@@ -130,7 +130,7 @@ def _load(key: str, path: Path, statements: Path | None) -> list[Item]:
 
 def load_items(path: Path, statements: Path | None = None) -> list[Item]:
     "The items of an MCTest file."
-    return _load(parser_key(path, answer_file(path), statements), path, statements)
+    return _load(parser_key(path, answer_file(path), statements, COLUMNS), path, statements)
 
 # %% ../../nbs/mctest/07_items.ipynb #399edf10
 def typed(sentences: Sequence[Sentence]) -> list[Sentence]:

@@ -21,7 +21,7 @@ from ..data.vectors import Vectors
 from .config import ChoiceConfig
 from .words import is_content, root
 
-# %% ../../nbs/mctest/08_matcher.ipynb #e7f58139
+# %% ../../nbs/mctest/08_matcher.ipynb #c3dff234
 SPARE = 200
 
 
@@ -31,9 +31,10 @@ class Padded:
 
     rows: Tensor  # (texts, words)
     keys: Tensor
+    rarity: Tensor | None = None  # of each word in its story; see `Texts.weigh`
 
     def __getitem__(self, chosen: Tensor) -> "Padded":
-        return Padded(self.rows[chosen], self.keys[chosen])
+        return Padded(self.rows[chosen], self.keys[chosen], None if self.rarity is None else self.rarity[chosen])
 
 
 class Texts:
@@ -48,13 +49,24 @@ class Texts:
         self.keys = np.array([keys[word] for word in flat])
         self.lengths = np.array([len(text) for text in texts])
         self.starts = self.lengths.cumsum() - self.lengths
+        self.rarity = np.zeros(len(flat), np.float32)
+
+    def weigh(self, first: int, count: int) -> None:
+        "Give the content words of a run of texts their rarity in that run: 1 for a word that occurs once."
+        start, lengths = self.starts[first], self.lengths[first : first + count]
+        keys = self.keys[start : start + lengths.sum()]
+        _, word, times = np.unique(keys, return_inverse=True, return_counts=True)
+        text = np.arange(count).repeat(lengths)
+        _, places = np.unique(text * len(times) + word, return_index=True)  # a word counts once in each text
+        self.rarity[start + places] = np.log2(1 + 1 / times[word[places]]) * (keys[places] > 0)
 
     def padded(self, chosen: Array, device: torch.device) -> Padded:
         "The chosen texts."
         steps = np.arange(self.lengths[chosen].max())
         inside = steps < self.lengths[chosen, None]
         places = (self.starts[chosen, None] + steps) * inside
-        return Padded(*(torch.from_numpy(flat[places] * inside).to(device) for flat in (self.rows, self.keys)))
+        tables = (flat[places] * inside for flat in (self.rows, self.keys, self.rarity))
+        return Padded(*(torch.from_numpy(table).to(device) for table in tables))
 
 
 def vocabulary(texts: Iterable[Sentence], vectors: Vectors) -> list[str]:
@@ -63,17 +75,23 @@ def vocabulary(texts: Iterable[Sentence], vectors: Vectors) -> list[str]:
     known = set(vectors.words)
     return sorted(word for word, count in counts.items() if count >= 3 or word in known)
 
-# %% ../../nbs/mctest/08_matcher.ipynb #f1f1890c
+# %% ../../nbs/mctest/08_matcher.ipynb #b5ada308
+_FLAG = 3.0  # a raised flag is about as long as a word's vector
+_SHRINK = 0.2  # chosen on the validation questions, out of 0, 0.2, 0.5 and 1
+
+
 class Matcher(nn.Module):
     "Two vectors for each pair of texts."
 
-    def __init__(self, config: ChoiceConfig, words: list[str], cell: type[nn.RNN | nn.LSTM], flags: bool) -> None:
+    def __init__(
+        self, config: ChoiceConfig, words: list[str], cell: type[nn.RNN | nn.LSTM], flags: bool, rarity: bool = False
+    ) -> None:
         super().__init__()
-        self.words, self.flags = words, flags
+        self.words, self.flags, self.rarity = words, flags, rarity
         self.embedding = nn.Embedding(len(words) + SPARE, config.embedding)
         nn.init.normal_(self.embedding.weight, std=0.4)
         self.dropout = nn.Dropout(config.dropout)
-        self.rnn = cell(config.embedding + 2 * flags, config.hidden, batch_first=True)
+        self.rnn = cell(config.embedding + 2 * flags + rarity, config.hidden, batch_first=True)
         self.attention = nn.Linear(config.hidden, config.hidden, bias=False)
 
     def start_from(self, vectors: Vectors) -> None:
@@ -83,24 +101,32 @@ class Matcher(nn.Module):
         matrix = vectors.matrix[[rows[self.words[n]] for n in own], : self.embedding.embedding_dim]
         self.embedding.weight.detach()[own, : matrix.shape[1]] = torch.from_numpy(matrix).float()
 
-    def _read(self, text: Padded, other: Padded) -> Tensor:
-        inputs = self.dropout(self.embedding(text.rows))
+    def _flags(self, text: Padded, other: Padded) -> Tensor:
+        "(texts, words, flags): what each word has in common with the other text."
+        same = text.keys[:, :, None] == other.keys[:, None]
+        shared = same.any(-1)
+        flags = [shared & (text.keys > 0), shared & (text.keys < 0)]
+        if self.rarity:
+            assert text.rarity is not None and other.rarity is not None
+            theirs = (same * other.rarity[:, None]).amax(-1)
+            flags.append(shared * text.rarity + theirs)  # only the story's side has a rarity
+        return torch.stack(flags, -1)
+
+    def _read(self, text: Padded, other: Padded, chosen: Tensor) -> Tensor:
+        "The states of the chosen texts. With flags, `other` has the text that goes with each."
         if self.flags:
-            shared = (text.keys[:, :, None] == other.keys[:, None]).any(-1)
-            inputs = torch.cat(
-                [inputs, 3.0 * torch.stack([shared & (text.keys > 0), shared & (text.keys < 0)], -1)], -1
-            )
-        states: Tensor = self.rnn(inputs)[0]
+            text = text[chosen]
+            vectors = self.dropout(self.embedding(text.rows)) * (_SHRINK if self.rarity else 1)
+            states: Tensor = self.rnn(torch.cat([vectors, _FLAG * self._flags(text, other)], -1))[0]
+        else:  # a text that is in many pairs is read only once
+            states = self.rnn(self.dropout(self.embedding(text.rows)))[0].index_select(0, chosen)
         return states
 
     def forward(self, first: Padded, second: Padded, pairs: Tensor) -> tuple[Tensor, Tensor]:
         "`pairs` is (2, pairs): which of the first texts goes with which of the second."
         i, j = pairs
-        if self.flags:
-            first, second = first[i], second[j]
-            i = j = torch.arange(len(i), device=i.device)
-        last = self._read(first, second)[i, (first.keys != 0).sum(1)[i] - 1]
-        states = self._read(second, first).index_select(0, j)
+        last = self._read(first, second[j], i)[torch.arange(len(i)), (first.keys[i] != 0).sum(1) - 1]
+        states = self._read(second, first[i], j)
         fit = torch.einsum("pth,ph->pt", states, self.attention(last)).masked_fill(second.keys[j] == 0, -torch.inf)
         return last, torch.einsum("pt,pth->ph", fit.softmax(-1), states)
 
@@ -111,17 +137,18 @@ def gesd(x: Tensor, y: Tensor) -> Tensor:
     apart: Tensor = torch.linalg.vector_norm(x - y, dim=-1)
     return torch.sigmoid((x * y).sum(-1) + 1) / (1 + apart)
 
-# %% ../../nbs/mctest/08_matcher.ipynb #873309a7
+# %% ../../nbs/mctest/08_matcher.ipynb #e28447a5
 class Ranker(nn.Module):
     "A logit for each (question, sentence): the teacher's LSTM with GESD, or the selector's RNN with cosine."
 
     def __init__(self, config: ChoiceConfig, words: list[str]) -> None:
         super().__init__()
         self.teacher = config.task == "WikiQA"
-        self.matcher = Matcher(
-            config, words, nn.LSTM if self.teacher else nn.RNN, self.teacher and config.has("matches")
-        )
-        self.sharpness = nn.Parameter(torch.tensor(2.5 if self.teacher else 1.0))  # a logarithm
+        rarity = config.inputs == "matches"
+        flags = rarity or (self.teacher and config.has("matches"))
+        self.matcher = Matcher(config, words, nn.LSTM if self.teacher else nn.RNN, flags, rarity)
+        # A logarithm. It moves slowly, so it starts where one sentence can win. GESD spans less than a cosine does.
+        self.sharpness = nn.Parameter(torch.tensor(2.5 if self.teacher else 2.0 if rarity else 1.0))
 
     def forward(self, questions: Padded, sentences: Padded, pairs: Tensor) -> Tensor:
         x, y = self.matcher(questions, sentences, pairs)

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['plain_scores', 'teacher_scores', 'story_scores', 'view_scores', 'item_scores', 'cases_of']
 
-# %% ../../nbs/mctest/14_scores.ipynb #24910041
+# %% ../../nbs/mctest/14_scores.ipynb #a4bc6918
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from ..core.cache import Array, Arrays, checksum, digest
 from ..core.scores import Scores, as_stored
 from ..data.mctest import Story
 from .baselines import credit, stacked
-from .config import EXTRAS, ChoiceConfig, configure_choice
+from .config import IMPROVED, ChoiceConfig, configure_choice
 from .items import Item
 from .statements import TYPES
 from .teacher import Candidates, overlap_scores, ranking_scores
@@ -40,7 +39,7 @@ def teacher_scores(candidates: Candidates, logits: Array) -> Scores:
         right[view], right[f"{view} reciprocal"] = ranking_scores(candidates, scores)
     return plain_scores("WikiQA", candidates.answers, right)
 
-# %% ../../nbs/mctest/14_scores.ipynb #c638435c
+# %% ../../nbs/mctest/14_scores.ipynb #91b40895
 def _scores(stories: list[str], needs: list[str], right: Arrays, flags: Arrays) -> Scores:
     sets, book = np.unique([name.partition(".")[0].upper() for name in stories], return_inverse=True)
     position, flags = np.unique(stories, return_inverse=True)[1], {"multiple": np.array(needs) == "multiple"} | flags
@@ -61,22 +60,40 @@ def view_scores(items: Sequence[Item], views: Mapping[str, Sequence[Array]], fla
     return _scores([item.story for item in items], [item.needs for item in items], right, flags or {})
 
 
+def _parts(reading: Arrays) -> dict[str, Array]:
+    "The options' supports, with all parts of the mixture and with fewer."
+    selection = reading["selection"]
+    from_rte = (1 - reading["beta"]) * reading["rte"]
+    mixture = reading["beta"] * reading["linguistic"] + from_rte
+    return {
+        "mixture": selection @ mixture,
+        "from rte": selection @ from_rte,
+        "best": mixture[selection.argmax()],
+        "without rte": selection @ (mixture - from_rte),
+        "without selector": mixture.mean(0),
+    }
+
+
 def item_scores(items: Sequence[Item], readings: Sequence[Arrays]) -> Scores:
     "The scores of a joint reader, with each question's type."
-    views = {"full": [one["answers"] for one in readings]}
+    parts = list(map(_parts, readings))
+    views = {"full": [one["answers"] for one in readings], "best": [one["best"] for one in parts]}
     views |= {name: [one["selection"] @ one[name] for one in readings] for name in ("linguistic", "rte")}
     flags = {kind: np.array([item.type == kind for item in items]) for kind in TYPES}
     scores = view_scores(items, views, flags | {"negated": np.array([item.negated for item in items])})
-    scores.right["beta"] = as_stored(
-        np.array([one["selection"] @ one["beta"].mean(1) for one in readings])
-    )  # its mean value
+    measures = {
+        "beta": [one["selection"] @ one["beta"].mean(1) for one in readings],
+        "rte share": [(one["from rte"] / (one["mixture"] + 1e-12))[one["mixture"].argmax()] for one in parts],
+    }
+    for part in ("rte", "selector"):
+        measures[f"{part} decides"] = [one[f"without {part}"].argmax() != one["mixture"].argmax() for one in parts]
+    scores.right.update({name: as_stored(np.array(row)) for name, row in measures.items()})
     return scores
 
-# %% ../../nbs/mctest/14_scores.ipynb #fb155477
+# %% ../../nbs/mctest/14_scores.ipynb #5a63350d
 def cases_of(config: ChoiceConfig, items: Sequence[Item], readings: Sequence[Arrays]) -> dict[str, Any]:
     "The case studies, if this run is one of the two."
-    faithful = configure_choice(config.preset, data=config.data)
-    if config not in (faithful, replace(faithful, extras=",".join(EXTRAS))):
+    if config not in (configure_choice(config.preset, data=config.data, **changed) for changed in ({}, IMPROVED)):
         return {}
     lengths = np.array([sum(map(len, item.sentences)) for item in items])
     cases = {}

@@ -73,7 +73,10 @@ def overlap_scores(candidates: Candidates) -> Array:
     shared = (sorted(bag & roots(candidates.questions[n])) for bag, n in zip(bags, owners, strict=True))
     return np.array([sum(np.log(len(bags) / counts[word]) for word in words) for words in shared])
 
-# %% ../../nbs/mctest/10_teacher.ipynb #6ddb3828
+# %% ../../nbs/mctest/10_teacher.ipynb #e2abac10
+_BANDS = [15, 30]  # sentences of like length are read together, which saves half of the padding
+
+
 class Pool:
     "Questions, each with its run of `counts` sentences from `starts` on."
 
@@ -86,6 +89,8 @@ class Pool:
             Texts(ranker.matcher.words, texts, typed(texts) if ranker.teacher else None)
             for texts in (questions, sentences)
         )
+        for start, count in set(zip(starts, counts, strict=True)):
+            self.sentences.weigh(start, count)
 
     def places(self, chosen: Array) -> tuple[Array, Array]:
         "For some questions, the padded table of their sentences' numbers, and which cells are inside it."
@@ -93,14 +98,25 @@ class Pool:
         inside = steps < self.counts[chosen, None]
         return (self.starts[chosen, None] + steps) * inside, inside
 
+    def _scores(self, chosen: Array, rows: Array, sentences: Array) -> Tensor:
+        "The ranker's logit for each of some sentences. `rows` says which chosen question each goes with."
+        device = self.ranker.sharpness.device
+        asked, first = np.unique(rows, return_inverse=True)
+        told, second = np.unique(sentences, return_inverse=True)
+        pairs = torch.from_numpy(np.stack([first, second])).to(device)
+        questions = self.questions.padded(chosen[asked], device)
+        scores: Tensor = self.ranker(questions, self.sentences.padded(told, device), pairs)
+        return scores
+
     def logits(self, chosen: Array) -> Tensor:
         "The ranker's (questions, sentences), padded with a very low value."
-        device = self.ranker.sharpness.device
         places, inside = self.places(chosen)
-        distinct, second = np.unique(places[inside], return_inverse=True)
-        pairs = torch.from_numpy(np.stack([inside.nonzero()[0], second])).to(device)
-        scores = self.ranker(self.questions.padded(chosen, device), self.sentences.padded(distinct, device), pairs)
-        return by_question(scores, torch.from_numpy(inside).to(device))
+        rows, sentences = inside.nonzero()[0], places[inside]
+        bands = np.digitize(self.sentences.lengths[sentences], _BANDS if self.ranker.matcher.rarity else [])
+        parts = [np.flatnonzero(bands == band) for band in np.unique(bands)]
+        scores = torch.cat([self._scores(chosen, rows[part], sentences[part]) for part in parts])
+        in_order = scores[np.concatenate(parts).argsort()]
+        return by_question(in_order, torch.from_numpy(inside).to(scores.device))
 
     @torch.no_grad()
     def all_logits(self) -> list[Array]:

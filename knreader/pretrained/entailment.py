@@ -6,7 +6,7 @@
 __all__ = ['TUNED_VERSION', 'SHIPPED', 'premise_rows', 'pairs_of', 'CrossEncoder', 'fine_tune', 'save_tuned', 'load_tuned',
            'PretrainedAnswerer']
 
-# %% ../../nbs/pretrained/03_entailment.ipynb #394ce1bf
+# %% ../../nbs/pretrained/03_entailment.ipynb #d0f58d19
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,7 +23,6 @@ from ..core.answering import Prediction, Question
 from ..core.cache import Array, Arrays, checksum, group, save_arrays, to_array
 from ..core.checkpoints import as_tensors, opened, weights_of
 from ..core.files import InputError
-from ..core.progress import counted
 from ..core.registry import Reader, add_reader, defaults
 from ..core.scores import Scores
 from ..core.studies import Cases, Run
@@ -31,14 +30,14 @@ from ..data.sources import Source
 from ..data.text import written
 from ..mctest import readers
 from ..mctest.checkpoints import load_networks
-from ..mctest.config import ChoiceConfig, configure_choice
+from ..mctest.config import ChoiceConfig, stored_choice
 from ..mctest.fitting import fit
 from ..mctest.items import Item
 from ..mctest.readers import NOT_JOINT, JointAnswerer, load_joint
 from ..mctest.run_data import answered, run_provenance, split_items, split_stories
 from ..mctest.scores import view_scores
 from ..mctest.study import MCTEST
-from .models import entailment_log_odds, load_model
+from .models import entailment_log_odds, in_batches, load_model
 
 # %% ../../nbs/pretrained/03_entailment.ipynb #8d6c1576
 def premise_rows(reading: Arrays, option: int) -> list[int]:
@@ -54,7 +53,7 @@ def pairs_of(item: Item, reading: Arrays) -> list[tuple[str, str]]:
         for n, statement in enumerate(item.statements)
     ]
 
-# %% ../../nbs/pretrained/03_entailment.ipynb #efd78cec
+# %% ../../nbs/pretrained/03_entailment.ipynb #c0ae2414
 class CrossEncoder:
     "A cross-encoder, and those of its weights that we tune."
 
@@ -74,11 +73,7 @@ class CrossEncoder:
     def read(self, items: Sequence[Item], readings: Sequence[Arrays]) -> list[Arrays]:
         "The small reader's readings, with the cross-encoder's own probabilities and the two readers' product."
         pairs = [pair for item, reading in zip(items, readings, strict=True) for pair in pairs_of(item, reading)]
-        order = np.argsort([len(" ".join(pair)) for pair in pairs], kind="stable")
-        odds = np.zeros(len(pairs))
-        batches = np.array_split(order, -(-len(order) // 32))
-        for rows in counted(batches, "Scoring", len(batches), "batches"):
-            odds[rows] = self.logits([pairs[row] for row in rows]).cpu().numpy()
+        odds = in_batches(self.logits, pairs)
         each = np.split(odds, np.cumsum([len(item.options) for item in items])[:-1])
         return [
             reading | {"small": reading["answers"], "odds": own, "answers": _together(own, reading["answers"])}
@@ -115,7 +110,7 @@ def fine_tune(
         else {"seconds": 0.0, "curve": []}
     )
 
-# %% ../../nbs/pretrained/03_entailment.ipynb #c8a90657
+# %% ../../nbs/pretrained/03_entailment.ipynb #447941dd
 TUNED_VERSION = 1
 SHIPPED = Path(str(files("knreader"))) / "weights" / "pretrained.safetensors"
 
@@ -129,13 +124,13 @@ def save_tuned(path: Path, cross_encoder: CrossEncoder) -> None:
 def load_tuned(path: Path, device: torch.device) -> CrossEncoder:
     "The model that a checkpoint names, with its tuned weights."
     with opened(path, "judge", TUNED_VERSION, "a multiple-choice reader") as (header, arrays):
-        cross_encoder = CrossEncoder(configure_choice(**header["config"]), device)
+        cross_encoder = CrossEncoder(stored_choice(header["config"]), device)
         if cross_encoder.origin != header["origin"]:
             raise InputError(f"{cross_encoder.config.encoder} has changed since this was tuned")
         cross_encoder.tuned.load_state_dict(as_tensors(group(arrays, "tuned")))
     return cross_encoder
 
-# %% ../../nbs/pretrained/03_entailment.ipynb #f7114994
+# %% ../../nbs/pretrained/03_entailment.ipynb #53be2a8d
 class PretrainedAnswerer(JointAnswerer):
     "The shipped joint reader, and then a tuned cross-encoder."
 
@@ -184,6 +179,6 @@ add_reader(
         PretrainedAnswerer,
         recipe={"encoder": "cross-encoder/nli-deberta-v3-xsmall", "rate": 0.001, "decay": 0.0, "epochs": 1},
         presets={"smoke": {"encoder": "toy"}},
-        fixed=NOT_JOINT | defaults(ChoiceConfig, "extras hidden embedding dropout"),
+        fixed=NOT_JOINT | defaults(ChoiceConfig, "inputs extras hidden embedding dropout"),
     )
 )

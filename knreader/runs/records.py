@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECORD_VERSION', 'run_name', 'Record', 'record_to_json', 'write_record', 'read_record']
 
-# %% ../../nbs/runs/01_records.ipynb #349b1b3e
+# %% ../../nbs/runs/01_records.ipynb #73d04984
 import base64
 import zlib
 from dataclasses import asdict, dataclass, field, fields
@@ -16,7 +16,7 @@ import numpy as np
 
 from ..core.cache import Array, digest
 from ..core.files import InputError, Stored, read_text, stored_json, write_json
-from ..core.registry import configure_any
+from ..core.registry import configure_any, study_for
 from ..core.scores import Scores
 from ..core.settings import Settings, extended, refuse_unknown
 
@@ -99,7 +99,7 @@ def _scores_from_json(stored: Stored) -> Scores:
         raise ValueError("the accuracy does not follow from the questions")
     return scores
 
-# %% ../../nbs/runs/01_records.ipynb #b7e76aaf
+# %% ../../nbs/runs/01_records.ipynb #2cf7acb8
 _SECTIONS = ("config", "data", "machine", "training")
 
 
@@ -116,7 +116,8 @@ def write_record(path: Path, record: Record) -> None:
 
 def _stored_settings(stored: dict[str, Any]) -> Settings:
     try:
-        return configure_any(**stored)
+        study = study_for(stored.get("model", Settings.model))
+        return configure_any(**study.settings().stored() | stored)  # a setting that is newer had its default then
     except InputError:
         if "code" not in stored:
             raise
