@@ -49,7 +49,7 @@ def _answer(boxes: _Boxes) -> Answer:
         found.evidence["notes"].append(note)
     return found
 
-# %% ../../nbs/answers/06_playground.ipynb #21f1062d
+# %% ../../nbs/answers/06_playground.ipynb #0744362a
 _ON_THE_HEELS = 1.0  # seconds: long for a message, and short for a person to edit a box and leave it
 _FIELDS = [
     ("Story", 6, "Any story in English; options with facts need none"),
@@ -73,6 +73,7 @@ class _Form:
         self.view = widgets.VBox([*self.boxes, button, self.result])
         self.asked: _Boxes | None = None
         self.earlier: Earlier | None = None
+        self.problem: _Boxes | None = None  # of the last answer, without its facts
         self.clicked = -math.inf
         button.on_click(self.on_click)
         for box in self.boxes:
@@ -100,9 +101,13 @@ class _Form:
                 found = _answer(typed)
         except InputError as error:
             return f'<p role="alert"><b>{as_html(str(error))}</b></p>'
-        comparable = self.earlier and self.earlier.scores.keys() & found.scores.keys()
-        page = found._page(self.earlier if comparable else None)
-        self.earlier = Earlier(found.scores, [fact_line(fact) for fact in found.evidence.get("facts", [])])
+        facts = [fact_line(fact) for fact in found.evidence.get("facts", [])]
+        earlier = self.earlier if self.earlier and self.earlier.scores.keys() & found.scores.keys() else None
+        problem = typed._replace(facts="")
+        if earlier and problem != self.problem:  # another question retrieves other facts, and those are no edit
+            earlier = earlier._replace(facts=facts)
+        page = found._page(earlier)
+        self.earlier, self.problem = Earlier(found.scores, facts), problem
         return page
 
 # %% ../../nbs/answers/06_playground.ipynb #13e2d941

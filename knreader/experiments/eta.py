@@ -17,8 +17,8 @@ from ..reporting.tables import SPLIT_NAMES, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
 
-# %% ../../nbs/experiments/22_eta.ipynb #10a83801
-ETAS = (0, 0.01, 0.03, 0.1, 0.3, 1, 3)
+# %% ../../nbs/experiments/22_eta.ipynb #1182ea2c
+ETAS = (0, 0.1, 0.5, 2, 10)
 ETA_CONDITIONS = {
     reader.label: tuple(Condition(f"η = {eta}", "MCTest", {**reader.settings, "eta": eta}, seeds=5) for eta in ETAS)
     for reader in (FINAL, NO_RTE)

@@ -25,15 +25,15 @@ from ..reporting.tables import SPLIT_NAMES, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
 
-# %% ../../nbs/experiments/24_external.ipynb #ab6380b2
-def _plain_and_matching(label: str, task: str, model: str) -> tuple[Condition, Condition]:
-    return Condition(label, task, {"model": model}), Condition(
-        "+ word matches", task, {"model": model, "extras": "matches"}
-    )
-
-
-TEACHERS = _plain_and_matching("Teacher", "WikiQA", "teacher")
-ENTAILMENT_MODELS = _plain_and_matching("Entailment", "SNLI", "entailment")
+# %% ../../nbs/experiments/24_external.ipynb #9ffe339a
+TEACHERS = (
+    Condition("Teacher", "WikiQA", {"model": "teacher"}),
+    Condition("+ word matches", "WikiQA", {"model": "teacher", "inputs": "matches"}),
+)
+ENTAILMENT_MODELS = (
+    Condition("Entailment", "SNLI", {"model": "entailment"}),
+    Condition("+ word matches", "SNLI", {"model": "entailment", "extras": "matches"}),
+)
 _CAVEAT = "The best epoch was chosen on validation. 95% intervals cover seeds and questions."
 
 

@@ -71,7 +71,7 @@ def measure_language(name: str, size: int, data: str, device: torch.device) -> d
         tasks[task] |= {"right": digits}
     return {"version": 1, "model": name, "facts": table.kind, "tasks": tasks}
 
-# %% ../../nbs/experiments/32_language.ipynb #0a6340f6
+# %% ../../nbs/experiments/32_language.ipynb #c50999f3
 _TWINS = {"knreader": "as-reader", "lm with facts": "lm"}
 
 
@@ -90,7 +90,7 @@ def language_table(measured: dict[str, Any]) -> Table:
     note = (
         f"Accuracy in % on a random sample of validation questions. Data: {kinds}, facts {measured['facts']}."
         f" lm is {measured['model']}, untuned, with up to {PROMPT_FACTS} facts in English; it may have read these"
-        " books. The others are the shipped readers (preset cpu, twice as long). 95% intervals cover questions."
+        " books. The others are the shipped readers (preset cpu, with twice its budget). 95% intervals cover questions."
         " Gains are paired, over the row above."
     )
     return Table("language", "A language model on the cloze questions", rows, note, formats={"Gain": GAIN})

@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['MCTEST_CLAIMS', 'EXPERIMENT', 'slides_table', 'readers_plot', 'readings_table', 'improvements_table', 'crossed_table',
-           'stages_table', 'mctest_verdict_table']
+           'mctest_verdict_table']
 
-# %% ../../nbs/experiments/21_mctest.ipynb #f7d5c0d3
-from dataclasses import replace
+# %% ../../nbs/experiments/21_mctest.ipynb #530d59bf
 from itertools import product
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from . import slides
+from .selection import faulty_parts, parts_table, selection_plot, selection_table, stages_table
 from .slides import FINAL, IMPROVED, PUBLISHED, mctest_note, sets_of, subset
 from ..reporting.experiment import Experiment
 from ..reporting.figures import COLOURS, Plot, draw_estimates, draw_published, legend_above, theme
@@ -96,29 +96,24 @@ def crossed_table(results: Results) -> Table:
     )
     return Table("mctest_crossed", "Cross-validated", rows, note)
 
-# %% ../../nbs/experiments/21_mctest.ipynb #fb56aa9e
-def stages_table(results: Results) -> Table:
-    "Each entailment model alone, and how much weight the linguistic one gets."
-    readers, rows = [FINAL, *slides.IMPROVEMENTS[:2]], list[dict[str, Any]]()
-    for condition in readers:
-        rows.append({"Reader": condition.label})
-        for name, view in {"Mixture": "full", "Linguistic alone": "linguistic", "RTE alone": "rte"}.items():
-            rows[-1] |= with_margin(name, results.accuracy(replace(condition, view=view), "valid"))
-        beta = results.accuracy(replace(condition, view="beta"), "valid")
-        rows[-1]["Mean β (%)"] = beta.mean if beta else None
-    note = f"Validation questions of both sets; chance is 25. {mctest_note(results, readers)}"
-    return Table("mctest_stages", "The two entailment models", rows, note)
-
-# %% ../../nbs/experiments/21_mctest.ipynb #49298729
+# %% ../../nbs/experiments/21_mctest.ipynb #0c92553d
 MCTEST_CLAIMS = (
     ("The system beats the strongest baseline", FINAL, slides.WINDOW_RTE),
     ("External knowledge helps", FINAL, slides.NO_KNOWLEDGE),
-    ("Without the teacher, accuracy falls to near chance", FINAL, slides.NO_TEACHER),
+    ("The teacher helps", FINAL, slides.NO_TEACHER),
     ("It does so with β = 1 too", slides.NO_RTE, slides.NO_KNOWLEDGE),
     ("The teacher helps when one sentence decides (our claim)", slides.BEST_TAUGHT, slides.BEST_UNTAUGHT),
     ("The RTE model helps", FINAL, slides.NO_RTE),
+    ("WikiQA makes the teacher more useful (our claim)", FINAL, slides.NO_WIKIQA),
     ("External knowledge helps the improved reader (our claim)", IMPROVED, slides.UNTAUGHT),
 )
+_COUNT = len(MCTEST_CLAIMS) + 1  # and the claim of a collapse
+
+
+def _worded(found: str, results: Results, is_published: bool) -> str:
+    if found == "does not hold" and (faulty := faulty_parts(results)):
+        return f"can't be told: {' and '.join(faulty)} not shown to work"
+    return on_a_paper(found) if is_published else found
 
 
 def _published(condition: Condition) -> float:
@@ -126,34 +121,50 @@ def _published(condition: Condition) -> float:
     return float(np.average(np.array(PUBLISHED[condition.label][2::3]), weights=sizes))
 
 
+def _collapse_row(results: Results) -> dict[str, Any]:
+    "This claim is about an accuracy, and no gain: it fails if ours is surely above the slides' figure."
+    published, ours = _published(slides.NO_TEACHER), results.accuracy(slides.NO_TEACHER, "test")
+    found = "can't be told yet: under three seeds"
+    if ours and len(ours.each) >= 3:
+        found = "can't be told at this size" if ours.mean > published else "holds"
+        found = "does not hold" if ours.mean - ours.margin(_COUNT) > published else found
+    row = {"Claim": "Without the teacher, accuracy falls to near chance"}
+    row |= {"Comparison": f"{slides.NO_TEACHER.label} against its published accuracy"}
+    return row | {"First": slides.mean_of(ours), "Second": published, "Verdict": _worded(found, results, True)}
+
+
 def mctest_verdict_table(results: Results) -> Table:
     "Each claim, the two accuracies behind it, and our verdict."
-    rows, count = [], len(MCTEST_CLAIMS)
+    rows = []
     for words, better, worse in MCTEST_CLAIMS:
         row: dict[str, Any] = {"Claim": words, "Comparison": f"{better.label} against {worse.label}"}
         for name, condition in {"First": better, "Second": worse}.items():
-            found = results.accuracy(condition, "test")
-            row[name] = found.mean if found else None
-        published = _published(better) - _published(worse) if better.label in PUBLISHED else None
+            row[name] = slides.mean_of(results.accuracy(condition, "test"))
+        is_published = {better.label, worse.label} <= PUBLISHED.keys()
+        published = _published(better) - _published(worse) if is_published else None
         gain = results.gain(better, worse, "test")
         row |= {"Paper gain": published} | with_margin("Our gain", gain)
-        found_verdict = verdict([gain], published or 0, count)
-        rows.append(row | {"Verdict": found_verdict if published is None else on_a_paper(found_verdict)})
+        rows.append(row | {"Verdict": _worded(verdict([gain], published or 0, _COUNT), results, is_published)})
+    rows.append(_collapse_row(results))
     note = "First and Second are the accuracies of the two readers that are compared, on both test sets together."
     note += f" {mctest_note(results, [one for _, *pair in MCTEST_CLAIMS for one in pair])}"
-    note += f" Gains are paired. {verdict_note(count)} Paper: published by {slides.SLIDES}."
+    note += f" Gains are paired. {verdict_note(_COUNT)} Paper: published by {slides.SLIDES}."
     return Table(
         "mctest_verdicts", "The slides' claims", rows, note, formats={"Paper gain": PUBLISHED_GAIN, "Our gain": GAIN}
     )
 
 
-_CONDITIONS = (*slides.SLIDES_CONDITIONS, *slides.READINGS, *slides.IMPROVEMENTS, slides.UNTAUGHT, *slides.CROSSED)
+_CONDITIONS = (*slides.SLIDES_CONDITIONS, *slides.READINGS, slides.NO_WIKIQA, slides.SHUFFLED)
+_CONDITIONS += (*slides.IMPROVEMENTS[1:], slides.UNTAUGHT, *slides.CROSSED)
 _OUTPUTS = (
     slides_table,
     readers_plot,
     readings_table,
     improvements_table,
     crossed_table,
+    selection_table,
+    selection_plot,
+    parts_table,
     stages_table,
     mctest_verdict_table,
 )

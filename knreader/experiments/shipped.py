@@ -112,7 +112,7 @@ def measure_shipped(data: str, device: torch.device) -> dict[str, Any]:
                     cells |= _proposals(reader, asked.take(np.arange(0, len(asked), -(-len(asked) // 2000))))
     return found
 
-# %% ../../nbs/experiments/17_shipped.ipynb #abfc5568
+# %% ../../nbs/experiments/17_shipped.ipynb #3791ed98
 def _cells(values: dict[str, Any]) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for name, value in values.items():
@@ -125,7 +125,9 @@ def _source(measured: dict[str, Any]) -> str:
     for part, kind in sorted(measured["kinds"].items()):
         kinds[kind].append(part)
     data = " ".join(f"{kind.capitalize()} data: {', '.join(parts)}." for kind, parts in sorted(kinds.items()))
-    return f"One seed, trained on stand-in data; preset cpu, twice as long. {data} 95% intervals cover questions."
+    return (
+        f"One seed, trained on stand-in data; preset cpu, with twice its budget. {data} 95% intervals cover questions."
+    )
 
 
 def shipped_table(measured: dict[str, Any]) -> Table:

@@ -4,21 +4,26 @@
 
 # %% auto #0
 __all__ = ['SLIDES', 'PUBLISHED', 'TEST_QUESTIONS', 'FINAL', 'NO_KNOWLEDGE', 'NO_TEACHER', 'NO_RTE', 'WINDOW', 'DISTANCE',
-           'WINDOW_RTE', 'SLIDES_CONDITIONS', 'READINGS', 'BEST_TAUGHT', 'BEST_UNTAUGHT', 'IMPROVEMENTS', 'IMPROVED',
-           'UNTAUGHT', 'CROSSED', 'misfits', 'subset', 'sets_of', 'mctest_note', 'gain_row']
+           'WINDOW_RTE', 'SLIDES_CONDITIONS', 'FIRST', 'UNFITTED', 'NO_WIKIQA', 'SHUFFLED', 'NO_FLAGS',
+           'SLIDES_ENTROPY', 'WITH_QUESTION', 'BEST_TAUGHT', 'BEST_UNTAUGHT', 'READINGS', 'IMPROVEMENTS', 'IMPROVED',
+           'UNTAUGHT', 'CROSSED', 'misfits', 'subset', 'has_view', 'measure', 'mean_of', 'sets_of', 'mctest_note',
+           'gain_row']
 
-# %% ../../nbs/experiments/20_slides.ipynb #a4c637e6
+# %% ../../nbs/experiments/20_slides.ipynb #1609f710
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..core.cache import Array
 from ..core.scores import Scores
-from ..mctest.config import EXTRAS
+from ..mctest.config import ALL_EXTRAS, EXTRAS, ChoiceConfig
+from ..mctest.readers import MENDS
 from ..reporting.notes import source_note
 from ..reporting.tables import SPLIT_NAMES, with_margin
 from ..runs.conditions import Condition
+from ..stats.intervals import Estimate
 from ..stats.results import Results
 
 SLIDES = "Wang, Guo, Liu, He and Zhao (2016)"
@@ -51,7 +56,7 @@ def misfits() -> list[tuple[float, float]]:
                 found += [(whole, round(mean, 2))] if abs(mean - whole) > 0.3 else []
     return found
 
-# %% ../../nbs/experiments/20_slides.ipynb #3281f9d8
+# %% ../../nbs/experiments/20_slides.ipynb #907572b8
 def _condition(label: str, against: Condition | None = None, **settings: Any) -> Condition:
     return Condition(label, "MCTest", {"model": "as-rte"} | settings, against=against, seeds=5)
 
@@ -64,34 +69,43 @@ DISTANCE = _condition("Window and distance", model="window-distance")
 WINDOW_RTE = _condition("Window, distance and RTE", model="window-rte")
 SLIDES_CONDITIONS = (WINDOW, DISTANCE, WINDOW_RTE, NO_KNOWLEDGE, NO_TEACHER, NO_RTE, FINAL)
 
+FIRST = _condition("First reading", FINAL, **{name: getattr(ChoiceConfig, name) for name in MENDS})
+UNFITTED = _condition("Teacher not refitted", FINAL, teacher="wikiqa")
+NO_WIKIQA = _condition("Teacher from MCTest alone", FINAL, teacher="mctest")
+SHUFFLED = _condition("Shuffled teacher", FINAL, teacher="shuffled")
+NO_FLAGS = _condition("No flags for matching words", FINAL, inputs="words")
+SLIDES_ENTROPY = _condition("The slides' cross-entropy", FINAL, imitation="slides")
+WITH_QUESTION = _condition("+ overlap with the question", FINAL, overlap="both")
+BEST_TAUGHT = replace(NO_RTE, label="Best sentence only, β = 1", view="best")
+BEST_UNTAUGHT = replace(NO_KNOWLEDGE, label="Best sentence only, β = 1, η = 0", view="best")
 READINGS: tuple[Condition, ...] = (
-    _condition("Usual cross-entropy", FINAL, imitation="usual"),
-    _condition("Best sentence only", FINAL, evidence="best"),
-    _condition("Refitted teacher", FINAL, refit="teacher"),
-    _condition("Refitted RTE", FINAL, refit="entailment"),
+    FIRST,
+    NO_FLAGS,
+    UNFITTED,
+    SLIDES_ENTROPY,
+    _condition("RTE not calibrated", FINAL, rte="frozen"),
+    _condition("β not scaled", FINAL, beta="computed"),
     _condition("Official statements", FINAL, statements="official"),
+    WITH_QUESTION,
+    BEST_TAUGHT,
+    BEST_UNTAUGHT,
 )
-BEST_TAUGHT = _condition("Best sentence only, β = 1, η = 1", FINAL, evidence="best", beta="one", eta=1)
-BEST_UNTAUGHT = _condition("Best sentence only, β = 1, η = 0", FINAL, evidence="best", beta="one", eta=0)
-READINGS += (BEST_TAUGHT, BEST_UNTAUGHT)
-_ADDED = ("word matches", "learned β", "pronouns", "neighbouring sentences", "window scores", "negated questions")
+_ADDED = ("overlap in the selector", "learned β", "pronouns", "neighbouring sentences", "window scores", "negation")
 
 
 def _improvements() -> tuple[Condition, ...]:
-    conditions = [FINAL]
+    conditions = [WITH_QUESTION]
     for count, words in enumerate(_ADDED, 1):
-        conditions.append(_condition(f"+ {words}", conditions[-1], extras=",".join(EXTRAS[:count])))
-    return tuple(conditions[1:])
+        conditions.append(_condition(f"+ {words}", conditions[-1], overlap="both", extras=",".join(EXTRAS[:count])))
+    return tuple(conditions)
 
 
 IMPROVEMENTS = _improvements()
-IMPROVED = _condition("Improved", extras=",".join(EXTRAS))
-UNTAUGHT = _condition("Improved, no external knowledge", IMPROVED, extras=",".join(EXTRAS), beta="one", eta=0)
-CROSSED = tuple(
-    Condition(one.label, "MCTest", {**one.settings, "folds": 5}) for one in (FINAL, NO_KNOWLEDGE, IMPROVED, UNTAUGHT)
-)
+IMPROVED = _condition("Improved", **ALL_EXTRAS)
+UNTAUGHT = _condition("Improved, no external knowledge", IMPROVED, **ALL_EXTRAS, beta="one", eta=0)
+CROSSED = tuple(Condition(one.label, "MCTest", {**one.settings, "folds": 5}) for one in (FINAL, IMPROVED))
 
-# %% ../../nbs/experiments/20_slides.ipynb #afe32e92
+# %% ../../nbs/experiments/20_slides.ipynb #b22e9675
 def subset(name: str = "", flag: str = "all") -> Callable[[Scores], Array]:
     "Picks the questions that are in a set, or in either if it has no name, and have a flag."
 
@@ -102,6 +116,22 @@ def subset(name: str = "", flag: str = "all") -> Callable[[Scores], Array]:
         return both
 
     return chosen
+
+
+def has_view(results: Results, condition: Condition, split: str = "valid") -> bool:
+    "Whether its runs have its view. Older records lack some, and only labelled questions have those of selection."
+    return all(condition.view in scores.right for scores in results.scores(condition, split).values())
+
+
+def measure(results: Results, condition: Condition, view: str, flag: str = "all") -> Estimate | None:
+    "The mean of one view, over the validation questions that have a flag."
+    viewed = replace(condition, view=view)
+    return results.accuracy(viewed, "valid", subset(flag=flag)) if has_view(results, viewed) else None
+
+
+def mean_of(found: Estimate | None) -> float | None:
+    "An estimate as a cell with no interval."
+    return found.mean if found else None
 
 
 def sets_of(results: Results) -> list[str]:

@@ -124,7 +124,7 @@ class JointAnswerer(ChoiceAnswerer):
         evidence = {"sentences": item.sentences, "selection": reading["selection"], "statements": statements}
         return item.as_given(reading["answers"]), evidence
 
-# %% ../../nbs/mctest/18_readers.ipynb #34b0cd08
+# %% ../../nbs/mctest/18_readers.ipynb #ec66f0fe
 SHIPPED = Path(str(files("knreader"))) / "weights" / "as-rte.safetensors"
 MENDS: dict[str, Any] = {"inputs": "matches", "teacher": "both", "imitation": "usual", "eta": 2.0}  # of selection
 MENDS |= {"rte": "calibrated", "beta": "scaled", "overlap": "option"}  # of entailment
@@ -134,7 +134,7 @@ NOT_JOINT = defaults(
     ChoiceConfig, "task eta beta imitation refit evidence statements folds teacher rte overlap pretrained"
 )
 _NO_NETWORK = NOT_JOINT | defaults(
-    ChoiceConfig, "seed inputs extras encoder hidden embedding dropout batch rate decay epochs"
+    ChoiceConfig, "seed inputs extras encoder whole_story hidden embedding dropout batch rate decay epochs"
 )
 
 
@@ -149,14 +149,14 @@ def _add_baseline(name: str, terms: int) -> None:
 
 
 def _add_external(name: str, task: str, study: Study, network: type[Network], **recipe: Any) -> None:
-    fixed = NOT_JOINT | defaults(ChoiceConfig, "encoder questions") | {"task": task}
+    fixed = NOT_JOINT | defaults(ChoiceConfig, "encoder whole_story questions") | {"task": task}
     fixed |= defaults(ChoiceConfig, "inputs") if task == "SNLI" else {}  # its flags come with the extra `matches`
     add_reader(
         Reader(name, "choice", study, network=network, recipe=recipe | {"rate": 0.004, "decay": 0.0}, fixed=fixed)
     )
 
 
-_UNUSED = defaults(ChoiceConfig, "task encoder pretrained")
+_UNUSED = defaults(ChoiceConfig, "task encoder pretrained whole_story")
 add_reader(Reader("as-rte", "choice", MCTEST, load_joint, Joint, recipe=MENDS, fixed=_UNUSED))
 _add_baseline("sliding-window", terms=1)
 _add_baseline("window-distance", terms=2)

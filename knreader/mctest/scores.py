@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plain_scores', 'teacher_scores', 'story_scores', 'view_scores', 'item_scores', 'cases_of']
 
-# %% ../../nbs/mctest/14_scores.ipynb #a4bc6918
+# %% ../../nbs/mctest/14_scores.ipynb #16de9c60
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..core.cache import Array, Arrays, checksum, digest
 from ..core.scores import Scores, as_stored
 from ..data.mctest import Story
 from .baselines import credit, stacked
-from .config import IMPROVED, ChoiceConfig, configure_choice
+from .config import ALL_EXTRAS, ChoiceConfig, configure_choice
 from .items import Item
 from .statements import TYPES
 from .teacher import Candidates, overlap_scores, ranking_scores
@@ -90,10 +90,10 @@ def item_scores(items: Sequence[Item], readings: Sequence[Arrays]) -> Scores:
     scores.right.update({name: as_stored(np.array(row)) for name, row in measures.items()})
     return scores
 
-# %% ../../nbs/mctest/14_scores.ipynb #5a63350d
+# %% ../../nbs/mctest/14_scores.ipynb #357be8f0
 def cases_of(config: ChoiceConfig, items: Sequence[Item], readings: Sequence[Arrays]) -> dict[str, Any]:
     "The case studies, if this run is one of the two."
-    if config not in (configure_choice(config.preset, data=config.data, **changed) for changed in ({}, IMPROVED)):
+    if config not in (configure_choice(config.preset, data=config.data, **changed) for changed in ({}, ALL_EXTRAS)):
         return {}
     lengths = np.array([sum(map(len, item.sentences)) for item in items])
     cases = {}

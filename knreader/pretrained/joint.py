@@ -68,7 +68,7 @@ def entailed(tokenizer: Any, model: Any, items: Sequence[Item]) -> Array:
     found[tuple(np.array(cells).T)] = expit(in_batches(partial(entailment_log_odds, tokenizer, model), pairs))
     return found
 
-# %% ../../nbs/pretrained/04_joint.ipynb #8c88e700
+# %% ../../nbs/pretrained/04_joint.ipynb #3cfa7f00
 def _outputs(run: Run, items: list[Item], name: str) -> Arrays:
     config = run.config
     score: Callable[[Any, Any, Sequence[Item]], Array]
@@ -110,6 +110,6 @@ add_reader(
         Joint,
         recipe=MENDS | {"pretrained": "both", "encoder": "cross-encoder/nli-deberta-v3-xsmall"},
         presets={"smoke": {"encoder": "toy"}},
-        fixed=defaults(ChoiceConfig, "task refit"),
+        fixed=defaults(ChoiceConfig, "task refit whole_story"),
     )
 )

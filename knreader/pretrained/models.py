@@ -21,7 +21,7 @@ from ..core.checkpoints import as_arrays
 from ..core.files import InputError
 from ..core.progress import counted, say
 
-# %% ../../nbs/pretrained/01_models.ipynb #c6ad2d6d
+# %% ../../nbs/pretrained/01_models.ipynb #0b0690ea
 def _toy(kind: str) -> tuple[Any, Any]:
     import transformers as library
 
@@ -32,16 +32,20 @@ def _toy(kind: str) -> tuple[Any, Any]:
         torch.default_generator.manual_seed(0)
         if kind == "language":
             return tokenizer, library.GPT2LMHeadModel(library.GPT2Config(**sizes))
+        if kind == "instructions":
+            small: dict[str, Any] = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+            small["decoder_start_token_id"] = 0
+            return tokenizer, library.T5ForConditionalGeneration(library.T5Config(vocab_size=len(tokenizer), **small))
         sizes |= {"intermediate_size": 16, "id2label": {0: "contradiction", 1: "entailment"}}
         network = library.BertModel if kind == "embedding" else library.BertForSequenceClassification
         return tokenizer, network(library.BertConfig(**sizes))
 
-# %% ../../nbs/pretrained/01_models.ipynb #57fbc26d
+# %% ../../nbs/pretrained/01_models.ipynb #f1bd766c
 REVISIONS = {
     "openai-community/gpt2": "607a30d783dfa663caf39e06633721c8d4cfcd7e",
     "cross-encoder/nli-deberta-v3-xsmall": "a150876415327c80daeff35ca6f68f5ed8cf5c24",
-    "cross-encoder/nli-deberta-v3-base": "6c749ce3425cd33b46d187e45b92bbf96ee12ec7",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "233902d25c440f23af6f7d6e94d2946bac0bee0a",
+    "google/flan-t5-base": "7bcac572ce56db69c1ea7c8af255c5d7c9672fc2",
     "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
 }
 
@@ -65,11 +69,12 @@ def _skip_far_distances(model: Any) -> None:
             if hasattr(module, "pos_ebd_size"):
                 module.register_forward_pre_hook(_near_distances, with_kwargs=True)
 
-# %% ../../nbs/pretrained/01_models.ipynb #3394498a
+# %% ../../nbs/pretrained/01_models.ipynb #84bb3cdf
 _NETWORKS = {
     "language": "AutoModelForCausalLM",
     "entailment": "AutoModelForSequenceClassification",
     "ranking": "AutoModelForSequenceClassification",
+    "instructions": "AutoModelForSeq2SeqLM",
     "embedding": "AutoModel",
 }
 
@@ -85,7 +90,7 @@ def _labels(model: Any) -> dict[str, int]:
 
 
 def load_model(name: str, kind: str, device: torch.device) -> tuple[Any, Any]:
-    "A tokenizer, and a `language`, `entailment`, `ranking` or `embedding` model that is ready to score."
+    "A tokenizer, and a model of one of those kinds that is ready to score."
     if not find_spec("transformers"):
         raise InputError('pretrained models need an extra: in knreader\'s folder, run pip install ".[pretrained]"')
     import transformers as library
@@ -99,11 +104,16 @@ def load_model(name: str, kind: str, device: torch.device) -> tuple[Any, Any]:
     network = getattr(library, _NETWORKS[kind])
     source, revision = pinned(name)
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    verbosity = library.logging.get_verbosity()
+    if kind == "instructions":  # Flan-T5 draws a warning that its two tables of words will stay apart, as they should
+        library.logging.set_verbosity_error()
     try:
         model = network.from_pretrained(source, use_safetensors=True, dtype=torch.float32, **options)
         tokenizer = library.AutoTokenizer.from_pretrained(source, **options)
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{name}: can't be loaded as a model of {kind}: {str(error).splitlines()[0]}") from None
+    finally:
+        library.logging.set_verbosity(verbosity)
     if kind == "language" and _looks_ahead(model.eval()):
         raise InputError(f"{name}: it sees the words that it should predict; use a model that reads from left to right")
     if kind == "entailment" and "entailment" not in _labels(model):

@@ -15,7 +15,7 @@ from .notes import interval_note, source_note
 from .tables import SPLIT_NAMES
 from ..stats.results import Results
 
-# %% ../../nbs/reporting/06_gains.ipynb #8454aa3f
+# %% ../../nbs/reporting/06_gains.ipynb #218dd8cd
 def gain_plot(experiment: Experiment, results: Results) -> Plot:
     "Each condition's gain, with a panel for each split."
     pairs = [(condition, condition.against) for condition in experiment.conditions if condition.against]
@@ -33,6 +33,6 @@ def gain_plot(experiment: Experiment, results: Results) -> Plot:
             axis.set_xlabel(f"Gain in {SPLIT_NAMES[split].lower()} accuracy (points)")
         legend_above(axes[0])
     note = f"Gains are paired. {interval_note(results, conditions)} {source_note(results, conditions)}"
-    if any(condition.published for condition in conditions):
+    if any(ours.published and other.published for ours, other in pairs):
         note += f" Paper: published by {experiment.cited}, on the official data."
     return Plot(f"{experiment.name}_gains", f"{experiment.title}: gains", figure, note)
