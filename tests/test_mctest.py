@@ -17,7 +17,7 @@ from knreader.data import sources
 from knreader.data.mctest import read_mctest, read_scores
 from knreader.data.tagging import spacy_model
 from knreader.data.teaching import read_snli, read_wikiqa
-from knreader.experiments.slides import IMPROVED, subset
+from knreader.experiments.slides import SHIPPED_READER, subset
 from knreader.mctest.baselines import Passage, credit, distance
 from knreader.mctest.readers import SHIPPED
 from knreader.mctest.statements import make_statements
@@ -147,5 +147,6 @@ def test_a_trained_reader_answers_as_its_record_says(cli):
 @needs_spacy
 def test_the_shipped_reader_is_the_published_run(cli, real_data):
     found = json.loads(cli("evaluate", real_data("mc160.dev.tsv"), "--model", "as-rte", "--json").out)
-    published = load_results(ROOT / "results", "cpu", "mctest").accuracy(IMPROVED, "valid", subset("MC160")).each[0]
+    results = load_results(ROOT / "results", "cpu", "mctest")
+    published = results.accuracy(SHIPPED_READER, "valid", subset("MC160")).each[0]
     assert 100 * found["accuracy"] == pytest.approx(published, abs=1) and SHIPPED.stat().st_size < 15_000_000

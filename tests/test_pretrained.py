@@ -7,14 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from conftest import ROOT, needs_spacy, shell
 from scipy.special import logit, softmax
 
 from knreader.ask import ask
+from knreader.core.registry import load_reader
+from knreader.data.question_files import read_questions
 from knreader.data.sources import SAMPLE
 from knreader.data.text import tokenize
-from knreader.experiments.pretrained import TUNED
-from knreader.experiments.slides import subset
+from knreader.experiments.pretrained import ALL_THREE
 from knreader.pretrained.language import LANGUAGE_MODEL
 from knreader.stats.results import load_results
 
@@ -64,7 +66,9 @@ def test_a_tuned_cross_encoder_is_used_by_its_folder(cli):
 
     small, both = (ask(STORY, CHOICE, options=OPTIONS, model=model) for model in ("as-rte", folder))
     odds = logit([one["entailed"] for one in both.evidence["statements"]])
-    assert list(both.scores.values()) == pytest.approx(softmax(odds + np.log(list(small.scores.values()))), abs=1e-5)
+    whole = [one["whole_story"] for one in both.evidence["statements"]]
+    product = softmax(odds + np.log(list(small.scores.values())) + np.log(whole))
+    assert list(both.scores.values()) == pytest.approx(product, abs=1e-5) and "whole story" in str(both)
     assert "chased" in both.evidence["statements"][1]["premise"] and "The cross-encoder" in str(both)
 
 
@@ -83,7 +87,9 @@ def test_gpt2_scores_candidates_as_its_own_loss_does():
 
 @downloads
 @needs_spacy
-def test_the_shipped_cross_encoder_is_the_published_run(cli, real_data):
-    found = json.loads(cli("evaluate", real_data("mc160.dev.tsv"), "--model", "pretrained", "--json").out)
-    published = load_results(ROOT / "results", "cpu", "mctest").accuracy(TUNED, "valid", subset("MC160")).each[0]
-    assert 100 * found["accuracy"] == pytest.approx(published, abs=1)
+def test_the_shipped_pretrained_reader_is_the_published_run(real_data):
+    questions = read_questions(real_data("mc160.dev.tsv"))[:24]  # each takes a second or two
+    predictions = load_reader("pretrained", "choice", torch.device("cpu")).predict(questions)
+    [scores] = load_results(ROOT / "results", "cpu", "mctest").scores(ALL_THREE, "valid").values()
+    right = [one.option == asked.answer for one, asked in zip(predictions, questions, strict=True)]
+    assert right == (scores.right["full"][:24] == 1).tolist()

@@ -16,7 +16,7 @@ from ..knowledge.sentences import fact_line
 
 _all_ = ["Grid"]  # which release 0.1 exported from here
 
-# %% ../../nbs/answers/02_answer.ipynb #e91a31f0
+# %% ../../nbs/answers/02_answer.ipynb #f8b3784f
 _WORTH_SHOWING = 0.2  # a smaller vote moves no probability by more than five points
 
 
@@ -95,6 +95,9 @@ def _detail_grids(answer: str, scores: dict[str, float], evidence: dict[str, Any
     if entailed := [statements[one] for one in ranked if "entailed" in statements.get(one, {})]:
         rows = [[one["statement"], f"{one['entailed']:.1%}", one["premise"]] for one in entailed]
         grids.append(("The cross-encoder", [["Statement", "Follows", "From"], *rows]))
+    if "whole_story" in statements.get(answer, {}):
+        rows = [[option, f"{statements[option]['whole_story']:.1%}"] for option in ranked]
+        grids.append(("The model that read the whole story", [["Option", "Probability"], *rows]))
     return grids
 
 

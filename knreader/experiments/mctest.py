@@ -64,7 +64,7 @@ def readers_plot(results: Results) -> Plot:
         legend_above(axes[0])
     return Plot("mctest", "Readers of MCTest", figure, mctest_note(results, conditions))
 
-# %% ../../nbs/experiments/21_mctest.ipynb #8f73b2de
+# %% ../../nbs/experiments/21_mctest.ipynb #56488da5
 def _changes(name: str, title: str, conditions: list[Condition], results: Results, over: str) -> Table:
     rows = [slides.gain_row(results, one, results.splits(FINAL)[-1]) for one in conditions]
     note = f"{mctest_note(results, conditions)} Valid and the gains are on both sets together."
@@ -80,8 +80,14 @@ def readings_table(results: Results) -> Table:
 
 def improvements_table(results: Results) -> Table:
     "Our additions, one at a time."
-    conditions = [FINAL, *slides.IMPROVEMENTS, slides.UNTAUGHT]
-    return _changes("mctest_improvements", "Our improvements", conditions, results, "the row above")
+    conditions = [FINAL, *slides.IMPROVEMENTS, slides.UNTAUGHT, slides.SHIPPED_READER]
+    return _changes(
+        "mctest_improvements",
+        "Our improvements",
+        conditions,
+        results,
+        "the row above, and the last two over the improved reader",
+    )
 
 
 def crossed_table(results: Results) -> Table:
@@ -96,7 +102,7 @@ def crossed_table(results: Results) -> Table:
     )
     return Table("mctest_crossed", "Cross-validated", rows, note)
 
-# %% ../../nbs/experiments/21_mctest.ipynb #0c92553d
+# %% ../../nbs/experiments/21_mctest.ipynb #c127e1b3
 MCTEST_CLAIMS = (
     ("The system beats the strongest baseline", FINAL, slides.WINDOW_RTE),
     ("External knowledge helps", FINAL, slides.NO_KNOWLEDGE),
@@ -155,7 +161,7 @@ def mctest_verdict_table(results: Results) -> Table:
 
 
 _CONDITIONS = (*slides.SLIDES_CONDITIONS, *slides.READINGS, slides.NO_WIKIQA, slides.SHUFFLED)
-_CONDITIONS += (*slides.IMPROVEMENTS[1:], slides.UNTAUGHT, *slides.CROSSED)
+_CONDITIONS += (*slides.IMPROVEMENTS[1:], slides.UNTAUGHT, slides.SHIPPED_READER, *slides.CROSSED)
 _OUTPUTS = (
     slides_table,
     readers_plot,

@@ -6,8 +6,8 @@
 __all__ = ['SLIDES', 'PUBLISHED', 'TEST_QUESTIONS', 'FINAL', 'NO_KNOWLEDGE', 'NO_TEACHER', 'NO_RTE', 'WINDOW', 'DISTANCE',
            'WINDOW_RTE', 'SLIDES_CONDITIONS', 'FIRST', 'UNFITTED', 'NO_WIKIQA', 'SHUFFLED', 'NO_FLAGS',
            'SLIDES_ENTROPY', 'WITH_QUESTION', 'BEST_TAUGHT', 'BEST_UNTAUGHT', 'READINGS', 'IMPROVEMENTS', 'IMPROVED',
-           'UNTAUGHT', 'CROSSED', 'misfits', 'subset', 'has_view', 'measure', 'mean_of', 'sets_of', 'mctest_note',
-           'gain_row']
+           'UNTAUGHT', 'SHIPPED_READER', 'CROSSED', 'misfits', 'subset', 'has_view', 'measure', 'mean_of', 'sets_of',
+           'mctest_note', 'gain_row']
 
 # %% ../../nbs/experiments/20_slides.ipynb #1609f710
 from collections.abc import Callable, Iterable
@@ -56,7 +56,7 @@ def misfits() -> list[tuple[float, float]]:
                 found += [(whole, round(mean, 2))] if abs(mean - whole) > 0.3 else []
     return found
 
-# %% ../../nbs/experiments/20_slides.ipynb #907572b8
+# %% ../../nbs/experiments/20_slides.ipynb #3625e5aa
 def _condition(label: str, against: Condition | None = None, **settings: Any) -> Condition:
     return Condition(label, "MCTest", {"model": "as-rte"} | settings, against=against, seeds=5)
 
@@ -80,10 +80,12 @@ BEST_TAUGHT = replace(NO_RTE, label="Best sentence only, β = 1", view="best")
 BEST_UNTAUGHT = replace(NO_KNOWLEDGE, label="Best sentence only, β = 1, η = 0", view="best")
 READINGS: tuple[Condition, ...] = (
     FIRST,
+    _condition("First reading, RTE refitted", FINAL, **{**FIRST.settings, "refit": "entailment"}),
     NO_FLAGS,
     UNFITTED,
     SLIDES_ENTROPY,
     _condition("RTE not calibrated", FINAL, rte="frozen"),
+    replace(_condition("RTE refitted too, four epochs", FINAL, refit="entailment", epochs=4), seeds=1),  # it is slow
     _condition("β not scaled", FINAL, beta="computed"),
     _condition("Official statements", FINAL, statements="official"),
     WITH_QUESTION,
@@ -96,14 +98,16 @@ _ADDED = ("overlap in the selector", "learned β", "pronouns", "neighbouring sen
 def _improvements() -> tuple[Condition, ...]:
     conditions = [WITH_QUESTION]
     for count, words in enumerate(_ADDED, 1):
-        conditions.append(_condition(f"+ {words}", conditions[-1], overlap="both", extras=",".join(EXTRAS[:count])))
+        settings = ALL_EXTRAS | {"extras": ",".join(EXTRAS[:count])}
+        conditions.append(_condition(f"+ {words}", conditions[-1], **settings))
     return tuple(conditions)
 
 
 IMPROVEMENTS = _improvements()
 IMPROVED = _condition("Improved", **ALL_EXTRAS)
 UNTAUGHT = _condition("Improved, no external knowledge", IMPROVED, **ALL_EXTRAS, beta="one", eta=0)
-CROSSED = tuple(Condition(one.label, "MCTest", {**one.settings, "folds": 5}) for one in (FINAL, IMPROVED))
+SHIPPED_READER = _condition("The shipped as-rte", IMPROVED, **FIRST.settings, extras=ALL_EXTRAS["extras"])
+CROSSED = tuple(Condition(one.label, "MCTest", {**one.settings, "folds": 5}, seeds=1) for one in (FINAL, IMPROVED))
 
 # %% ../../nbs/experiments/20_slides.ipynb #b22e9675
 def subset(name: str = "", flag: str = "all") -> Callable[[Scores], Array]:

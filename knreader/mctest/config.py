@@ -13,9 +13,10 @@ from ..core.files import InputError
 from ..core.registry import settings_for
 from ..core.settings import PRESET_NAMES, Settings, checked, setting
 
-# %% ../../nbs/mctest/01_config.ipynb #ae99e219
+# %% ../../nbs/mctest/01_config.ipynb #5ae7f452
 EXTRAS = ("matches", "trust", "pronouns", "neighbours", "windows", "negation")
-ALL_EXTRAS: dict[str, Any] = {"extras": ",".join(EXTRAS), "overlap": "both"}  # the improved reader
+# The improved reader. With so many features it overfits sooner, and so gets half the epochs and an L2 penalty.
+ALL_EXTRAS: dict[str, Any] = {"extras": ",".join(EXTRAS), "overlap": "both", "epochs": 4, "decay": 0.0001}
 
 
 @dataclass(frozen=True)
