@@ -102,13 +102,14 @@ def crossed_table(results: Results) -> Table:
     )
     return Table("mctest_crossed", "Cross-validated", rows, note)
 
-# %% ../../nbs/experiments/21_mctest.ipynb #c127e1b3
+# %% ../../nbs/experiments/21_mctest.ipynb #d39aadb2
 MCTEST_CLAIMS = (
     ("The system beats the strongest baseline", FINAL, slides.WINDOW_RTE),
     ("External knowledge helps", FINAL, slides.NO_KNOWLEDGE),
     ("The teacher helps", FINAL, slides.NO_TEACHER),
     ("It does so with β = 1 too", slides.NO_RTE, slides.NO_KNOWLEDGE),
     ("The teacher helps when one sentence decides (our claim)", slides.BEST_TAUGHT, slides.BEST_UNTAUGHT),
+    ("The teacher helps when only the option is matched (our claim)", *slides.BLIND_PAIR),
     ("The RTE model helps", FINAL, slides.NO_RTE),
     ("WikiQA makes the teacher more useful (our claim)", FINAL, slides.NO_WIKIQA),
     ("External knowledge helps the improved reader (our claim)", IMPROVED, slides.UNTAUGHT),
@@ -118,7 +119,7 @@ _COUNT = len(MCTEST_CLAIMS) + 1  # and the claim of a collapse
 
 def _worded(found: str, results: Results, is_published: bool) -> str:
     if found == "does not hold" and (faulty := faulty_parts(results)):
-        return f"can't be told: {' and '.join(faulty)} not shown to work"
+        return f"can't be told: {', '.join(faulty)} not shown to work"
     return on_a_paper(found) if is_published else found
 
 

@@ -20,11 +20,15 @@ from ..reporting.tables import GAIN, SPLIT_NAMES, Table, with_margin
 from ..runs.conditions import Condition
 from ..stats.results import Results
 
-# %% ../../nbs/experiments/33_pretrained.ipynb #e3390931
+# %% ../../nbs/experiments/33_pretrained.ipynb #41f7bdec
 UNTUNED = Condition("Untuned", "MCTest", {"model": "pretrained", "whole_story": "none", "rate": 0}, seeds=1)
 TUNED = Condition("Fine-tuned", "MCTest", {"model": "pretrained", "whole_story": "none"})
 ALL_THREE = Condition("With Flan-T5", "MCTest", {"model": "pretrained"}, seeds=1)
 _TITLE = "Pretrained models on MCTest"
+_SEEN = (
+    "The cross-encoder may have read these stories. Flan-T5 was trained on CoQA, which asks other questions about many"
+    " of them, so its rows are not held out."
+)
 
 
 def _view(reader: Condition, view: str, label: str) -> Condition:
@@ -43,7 +47,7 @@ _VIEWS = (
 
 
 def _note(results: Results) -> str:
-    return f"{mctest_note(results, _VIEWS)} The pretrained models may have read these stories."
+    return f"{mctest_note(results, _VIEWS)} {_SEEN}"
 
 
 def pretrained_table(results: Results) -> Table:
@@ -53,7 +57,7 @@ def pretrained_table(results: Results) -> Table:
     note += " Gains are paired, over the first row."
     return Table("pretrained", _TITLE, rows, note, formats={"Valid gain": GAIN, "Test gain": GAIN})
 
-# %% ../../nbs/experiments/33_pretrained.ipynb #ec07e784
+# %% ../../nbs/experiments/33_pretrained.ipynb #7153749f
 def _with_pretrained(parts: str) -> Condition:
     settings = {"model": "as-rte-pretrained", "pretrained": parts}
     return Condition(f"Final model, pretrained: {parts}", "MCTest", settings, against=FINAL, seeds=5)
@@ -80,6 +84,7 @@ def square_table(results: Results) -> Table:
         rows.append(row | shares(results, one))
     note = f"Both sets together. Gains are paired, on the {SPLIT_NAMES[split].lower()} questions. Top-1 is against"
     note += f" model-labelled sentences; it and the last three columns are on validation. {SHARES_NOTE}"
+    note += " The pretrained entailment model reads only four sentences, picked by word overlap, so it also selects."
     note += f" {mctest_note(results, _SQUARE.values())} The pretrained models may have read these stories."
     formats = {"Over both small": GAIN, "Over no knowledge": GAIN}
     return Table("mctest_square", "Small or pretrained parts", rows, note, formats=formats)

@@ -108,14 +108,18 @@ def stages_table(results: Results) -> Table:
     note = f"Validation questions of both sets; chance is 25. {SHARES_NOTE} {mctest_note(results, readers)}"
     return Table("mctest_stages", "What each part decides", rows, note)
 
-# %% ../../nbs/experiments/25_selection.ipynb #27ed3023
+# %% ../../nbs/experiments/25_selection.ipynb #f0a10c16
+def _selects(results: Results, view: str) -> bool:
+    ranker, labelled = replace(FINAL, view=view), subset(flag="labelled")
+    if not has_view(results, ranker):
+        return False
+    chance, overlap = (results.gain(ranker, other, "valid", labelled) for other in RANKERS[:2])
+    return bool(chance and overlap and chance.mean > chance.margin() and overlap.mean > -overlap.margin())
+
+
 def faulty_parts(results: Results) -> list[str]:
     "The final model's parts that are not shown to work."
-    selector, labelled = replace(FINAL, view="selector"), subset(flag="labelled")
-    selects = False
-    if has_view(results, selector):
-        chance, overlap = (results.gain(selector, other, "valid", labelled) for other in RANKERS[:2])
-        selects = bool(chance and overlap and chance.mean > chance.margin() and overlap.mean > -overlap.margin())
+    works = {view: _selects(results, view) for view in ("teacher", "selector")}
     rte = measure(results, FINAL, "rte")
-    entails = bool(rte and rte.mean - rte.margin() > 25)
-    return [name for name, works in {"selector": selects, "RTE model": entails}.items() if not works]
+    works["RTE model"] = bool(rte and rte.mean - rte.margin() > 25)
+    return [name for name in works if not works[name]]

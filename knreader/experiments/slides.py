@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['SLIDES', 'PUBLISHED', 'TEST_QUESTIONS', 'FINAL', 'NO_KNOWLEDGE', 'NO_TEACHER', 'NO_RTE', 'WINDOW', 'DISTANCE',
            'WINDOW_RTE', 'SLIDES_CONDITIONS', 'FIRST', 'UNFITTED', 'NO_WIKIQA', 'SHUFFLED', 'NO_FLAGS',
-           'SLIDES_ENTROPY', 'WITH_QUESTION', 'BEST_TAUGHT', 'BEST_UNTAUGHT', 'READINGS', 'IMPROVEMENTS', 'IMPROVED',
-           'UNTAUGHT', 'SHIPPED_READER', 'CROSSED', 'misfits', 'subset', 'has_view', 'measure', 'mean_of', 'sets_of',
-           'mctest_note', 'gain_row']
+           'SLIDES_ENTROPY', 'WITH_QUESTION', 'BEST_TAUGHT', 'BEST_UNTAUGHT', 'BLIND_PAIR', 'READINGS', 'IMPROVEMENTS',
+           'IMPROVED', 'UNTAUGHT', 'SHIPPED_READER', 'CROSSED', 'misfits', 'subset', 'has_view', 'measure', 'mean_of',
+           'sets_of', 'mctest_note', 'gain_row']
 
 # %% ../../nbs/experiments/20_slides.ipynb #1609f710
 from collections.abc import Callable, Iterable
@@ -56,7 +56,7 @@ def misfits() -> list[tuple[float, float]]:
                 found += [(whole, round(mean, 2))] if abs(mean - whole) > 0.3 else []
     return found
 
-# %% ../../nbs/experiments/20_slides.ipynb #3625e5aa
+# %% ../../nbs/experiments/20_slides.ipynb #045aba46
 def _condition(label: str, against: Condition | None = None, **settings: Any) -> Condition:
     return Condition(label, "MCTest", {"model": "as-rte"} | settings, against=against, seeds=5)
 
@@ -78,6 +78,8 @@ SLIDES_ENTROPY = _condition("The slides' cross-entropy", FINAL, imitation="slide
 WITH_QUESTION = _condition("+ overlap with the question", FINAL, overlap="both")
 BEST_TAUGHT = replace(NO_RTE, label="Best sentence only, β = 1", view="best")
 BEST_UNTAUGHT = replace(NO_KNOWLEDGE, label="Best sentence only, β = 1, η = 0", view="best")
+_BLIND = _condition("Only the option is matched, β = 1", FINAL, beta="one", overlap="answer")
+BLIND_PAIR = _BLIND, _condition("Only the option is matched, β = 1, η = 0", FINAL, **_BLIND.settings, eta=0)
 READINGS: tuple[Condition, ...] = (
     FIRST,
     _condition("First reading, RTE refitted", FINAL, **{**FIRST.settings, "refit": "entailment"}),
@@ -89,6 +91,7 @@ READINGS: tuple[Condition, ...] = (
     _condition("β not scaled", FINAL, beta="computed"),
     _condition("Official statements", FINAL, statements="official"),
     WITH_QUESTION,
+    *BLIND_PAIR,
     BEST_TAUGHT,
     BEST_UNTAUGHT,
 )

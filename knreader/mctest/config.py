@@ -13,7 +13,7 @@ from ..core.files import InputError
 from ..core.registry import settings_for
 from ..core.settings import PRESET_NAMES, Settings, checked, setting
 
-# %% ../../nbs/mctest/01_config.ipynb #5ae7f452
+# %% ../../nbs/mctest/01_config.ipynb #330200ca
 EXTRAS = ("matches", "trust", "pronouns", "neighbours", "windows", "negation")
 # The improved reader. With so many features it overfits sooner, and so gets half the epochs and an L2 penalty.
 ALL_EXTRAS: dict[str, Any] = {"extras": ",".join(EXTRAS), "overlap": "both", "epochs": 4, "decay": 0.0001}
@@ -49,7 +49,7 @@ class ChoiceConfig(Settings):
     inputs: str = setting("words", "What the networks read: words, or also which ones match", "words", "matches")
     teacher: str = setting("wikiqa", "What the teacher learns from", "wikiqa", "both", "mctest", "shuffled")
     rte: str = setting("frozen", "Take P_RTE as it comes, or learn a scale and an offset", "frozen", "calibrated")
-    overlap: str = setting("question", "The linguistic model's word overlap", "question", "option", "both")
+    overlap: str = setting("question", "The linguistic model's word overlap", "question", "option", "both", "answer")
     pretrained: str = setting("none", "Which parts are pretrained", "none", "teacher", "entailment", "both")
     whole_story: str = setting("none", "A model that `pretrained` also asks: a model hub's name, or a folder")
 
@@ -62,7 +62,7 @@ class ChoiceConfig(Settings):
         "A cross-validation has no test questions."
         return not self.folds
 
-# %% ../../nbs/mctest/01_config.ipynb #c7e8e69b
+# %% ../../nbs/mctest/01_config.ipynb #153ec695
 _SMOKE = {"hidden": 8, "embedding": 8, "batch": 4, "epochs": 2}
 
 
@@ -80,6 +80,15 @@ def configure_choice(preset: str = "auto", **settings: Any) -> ChoiceConfig:
         raise InputError(
             f"{config.kb}: the multiple-choice readers are trained without facts; give those to ask or evaluate"
         )
+    if (
+        config.pretrained == "none"
+        and checked(ChoiceConfig, "pretrained", settings.get("pretrained", "none")) != "none"
+    ):
+        raise InputError(f"{config.model} has no pretrained parts; use the model as-rte-pretrained")
+    if config.teacher == "shuffled" and config.refit == "teacher":
+        raise InputError("a shuffled teacher can't be refitted")
+    if config.teacher in ("wikiqa", "mctest") and config.pretrained in ("teacher", "both"):
+        raise InputError(f"a pretrained teacher is used as it comes, or shuffled; it can't learn from {config.teacher}")
     usable = EXTRAS if config.task == "MCTest" else ("matches",)  # the only extra that the external models have
     return replace(config, extras=",".join(extra for extra in usable if config.has(extra)) or "none")
 

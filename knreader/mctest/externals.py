@@ -96,7 +96,7 @@ def external_networks(run: Run, train: Sequence[Item]) -> dict[ChoiceConfig, Net
             teacher.load_state_dict(as_tensors(weights), strict=False)
     return networks
 
-# %% ../../nbs/mctest/15_externals.ipynb #dd5ecc68
+# %% ../../nbs/mctest/15_externals.ipynb #982b8aeb
 def shuffled_logits(taught: Array, items: Sequence[Item], seed: int) -> Array:
     "The same logits, dealt out anew among each question's sentences."
     rng = np.random.default_rng(seed)
@@ -111,12 +111,10 @@ def _output(network: Network, items: Sequence[Item]) -> Arrays:
     return {"taught": np.concatenate(item_pool(network, items).all_logits())}
 
 
-def external_outputs(config: ChoiceConfig, networks: Iterable[Network], items: Sequence[Item], name: str) -> Arrays:
+def external_outputs(networks: Iterable[Network], items: Sequence[Item], name: str) -> Arrays:
     "`rte` or `taught` under its name, if one of the networks gives it."
     for network in networks:
         if isinstance(network, Entailment if name == "rte" else Ranker):
             key = digest(texts_key(items), checksum(weights_of(network)))
-            output = cached("outputs", key, partial(_output, network, items))[name]
-            is_shuffled = name == "taught" and config.teacher == "shuffled"
-            return {name: shuffled_logits(output, items, config.seed) if is_shuffled else output}
+            return cached("outputs", key, partial(_output, network, items))
     return {}

@@ -80,7 +80,7 @@ class Indexed:
 def _is_negative(stems: Collection[str]) -> bool:
     return any(word in stems for word in ("not", "no", "never", "noth", "nobodi"))
 
-# %% ../../nbs/mctest/06_features.ipynb #f49fba31
+# %% ../../nbs/mctest/06_features.ipynb #872a1757
 _REACHES = {"before": (1, 0), "after": (0, 1), "around": (2, 2)}
 FEATURES = {  # by the extra that adds them
     "none": (
@@ -105,6 +105,8 @@ def columns_for(config: ChoiceConfig) -> list[int]:
     names = [name for extra, own in FEATURES.items() if extra == "none" or config.has(extra) for name in own]
     if config.overlap == "option":
         names = [name for name in names if name not in ("question", "both")]
+    if config.overlap == "answer":
+        names = [name for name in names if name not in ("question", "both", "constituency", "dependency", "bigrams")]
     if config.overlap != "question":
         names += _SIZES
     return [COLUMNS.index(name) for name in names]

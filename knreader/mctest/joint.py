@@ -49,7 +49,7 @@ class Calibration(nn.Module):
     def forward(self, scores: Tensor) -> Tensor:
         return torch.sigmoid(self.log_scale.exp() * scores + self.PACE * self.offset)
 
-# %% ../../nbs/mctest/12_joint.ipynb #4a0840c1
+# %% ../../nbs/mctest/12_joint.ipynb #d38c8856
 class Reading(NamedTuple):
     "What the reader makes of some questions."
 
@@ -57,7 +57,6 @@ class Reading(NamedTuple):
     selection: Tensor  # (questions, sentences), log-probabilities
     linguistic: Tensor  # (questions, sentences, options)
     beta: Tensor
-    rte: Tensor | None = None  # as it went into the mixture
 
 
 class Joint(nn.Module):
@@ -73,6 +72,13 @@ class Joint(nn.Module):
         self.rte = Calibration(1.0, -4.0) if config.rte == "calibrated" else None  # starts at 1 in 55 for even odds
         self.beta = Calibration(8.0, 0.0) if config.beta == "scaled" else None  # starts at 0.8 for a good match
 
+    def entailed(self, batch: dict[str, Tensor]) -> Tensor:
+        "P_RTE, as it goes into the mixture."
+        if not self.rte or self.config.beta == "one":
+            return batch["rte"]
+        calibrated: Tensor = self.rte(batch["rte"].logit(eps=1e-6))
+        return calibrated
+
     def _beta(self, trust: Tensor, batch: dict[str, Tensor]) -> Tensor:
         if self.config.beta == "one":
             return torch.ones_like(trust)
@@ -80,7 +86,7 @@ class Joint(nn.Module):
             return trust
         if not self.beta:
             return batch["beta"]
-        present = ~batch["absent"][:, None]
+        present = ~batch["absent"][:, None] if "absent" in batch else torch.ones_like(trust)
         match = (batch["beta"] * present).sum(-1, keepdim=True) / present.sum(-1, keepdim=True)
         beta: Tensor = self.beta(match).expand_as(trust)
         return beta
@@ -98,9 +104,7 @@ class Joint(nn.Module):
         outputs = self.linguistic(2 * features)  # most lie well under 1, and tanh has room for twice that
         linguistic = torch.sigmoid(outputs[..., 0] - 2)  # starts near 0.12: few sentences entail a statement
         trust = torch.sigmoid(outputs[..., 1] + 4)  # starts near 0.98: RTE has to earn its share
-        beta, rte = self._beta(trust, batch), batch["rte"]
-        if self.rte and config.beta != "one":
-            rte = self.rte(rte.logit(eps=1e-6))
+        beta, rte = self._beta(trust, batch), self.entailed(batch)
         scores = self.sharpness.exp() * (support(selection.exp(), beta, linguistic, rte) + 1e-8).log()
         if config.has("windows"):
             scores = scores + batch["windows"] @ self.windows
@@ -108,9 +112,9 @@ class Joint(nn.Module):
             scores = scores * torch.where(batch["negated"], self.turn, 1)[:, None]
         if "absent" in batch:
             scores = scores.masked_fill(batch["absent"], -torch.inf)
-        return Reading(scores.log_softmax(1), selection, linguistic, beta, rte)
+        return Reading(scores.log_softmax(1), selection, linguistic, beta)
 
-# %% ../../nbs/mctest/12_joint.ipynb #417e41bf
+# %% ../../nbs/mctest/12_joint.ipynb #8363b4d3
 class Batcher:
     "Items, from which batches are cut. `rte` and `taught` have a row for each item's each sentence."
 
@@ -157,7 +161,7 @@ class Batcher:
         for numbers in np.array_split(np.array(chosen), -(-len(chosen) // size)):
             batch = self.batch(numbers)
             reading = self.reader(self.pool.logits(numbers), batch)
-            by_pair = {"linguistic": reading.linguistic, "beta": reading.beta, "rte": reading.rte}
+            by_pair = {"linguistic": reading.linguistic, "beta": reading.beta, "rte": self.reader.entailed(batch)}
             for row, n in enumerate(numbers):
                 sentences, options = self.pool.counts[n], len(self.items[n].options)
                 tensors = {name: table[row, :sentences, :options] for name, table in by_pair.items()}

@@ -75,7 +75,7 @@ def vocabulary(texts: Iterable[Sentence], vectors: Vectors) -> list[str]:
     known = set(vectors.words)
     return sorted(word for word, count in counts.items() if count >= 3 or word in known)
 
-# %% ../../nbs/mctest/08_matcher.ipynb #b5ada308
+# %% ../../nbs/mctest/08_matcher.ipynb #e326ceb2
 _FLAG = 3.0  # a raised flag is about as long as a word's vector
 _SHRINK = 0.2  # chosen on the validation questions, out of 0, 0.2, 0.5 and 1
 
@@ -107,9 +107,9 @@ class Matcher(nn.Module):
         shared = same.any(-1)
         flags = [shared & (text.keys > 0), shared & (text.keys < 0)]
         if self.rarity:
-            assert text.rarity is not None and other.rarity is not None
-            theirs = (same * other.rarity[:, None]).amax(-1)
-            flags.append(shared * text.rarity + theirs)  # only the story's side has a rarity
+            own, others = (torch.zeros_like(one.keys) if one.rarity is None else one.rarity for one in (text, other))
+            theirs = (same * others[:, None]).amax(-1)
+            flags.append(shared * own + theirs)  # only the story's side has a rarity
         return torch.stack(flags, -1)
 
     def _read(self, text: Padded, other: Padded, chosen: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MCTEST', 'joint_study']
 
-# %% ../../nbs/mctest/16_study.ipynb #ebbdab69
+# %% ../../nbs/mctest/16_study.ipynb #90fcc740
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ from ..data.sources import choice_source
 from .checkpoints import Network, Saved, load_networks, save_networks
 from .config import ChoiceConfig, configure_choice
 from .entailment import Entailment
-from .externals import external_networks, external_outputs, externals
+from .externals import external_networks, external_outputs, externals, shuffled_logits
 from .items import Item
 from .joint import Batcher, Joint, new_joint, train_joint
 from .run_data import answered, missing_companions, run_provenance, run_vectors, split_items, vectors_of
@@ -38,7 +38,7 @@ def _provenance(config: ChoiceConfig) -> Provenance:
     taught = {f"{other.task} training": choice_source(other.task, "train", config.data) for other in externals(config)}
     return run_provenance(config, {"vectors": run_vectors(config)} | taught, _suffix(config))
 
-# %% ../../nbs/mctest/16_study.ipynb #8198713f
+# %% ../../nbs/mctest/16_study.ipynb #18eba938
 def _items(config: ChoiceConfig, splits: Sequence[str]) -> list[Item]:
     return [item for split in splits for items in split_items(config, split) for item in items]
 
@@ -48,7 +48,10 @@ class _Trainer:
     pretrained: Callable[[Run, list[Item], str], Arrays]  # given `rte` or `taught`, that output or nothing
 
     def outputs(self, run: Run, networks: dict[ChoiceConfig, Network], items: list[Item], name: str) -> Arrays:
-        return external_outputs(run.config, networks.values(), items, name) | self.pretrained(run, items, name)
+        found = external_outputs(networks.values(), items, name) | self.pretrained(run, items, name)
+        if "taught" in found and run.config.teacher == "shuffled":
+            found["taught"] = shuffled_logits(found["taught"], items, run.config.seed)
+        return found
 
     def fit(self, run: Run, items: list[Item], train: list[int], resume: Path) -> tuple[Saved, dict[str, Any]]:
         "A reader that is trained on some of the items, with its entailment model, and its learning curve."
