@@ -350,7 +350,7 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
         f"Accuracy {found['accuracy']:.2%} on {answered:,} questions. Its 95% interval is {low:.1%} to {high:.1%}.",
     )
 
-# %% ../nbs/cli.ipynb #3c153f6d
+# %% ../nbs/cli.ipynb #22214b7f
 @knreader.command()
 @click.argument("plan")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
@@ -376,11 +376,16 @@ def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, 
     type=_one_of("cpu", "paper", "smoke"),
     help="Whose records fill the study's tables; by default, the one with most.",
 )
+@click.option("--add", "archive", type=FILE, help="First add a GPU box's results.zip to results/.")
 @_prints
-def report(preset: str | None) -> Output:
+def report(preset: str | None, archive: Path | None = None) -> Output:
     "Rebuild figures/ from results/, with no data and no training."
     from knreader.experiments.report import report as rebuild
 
+    if archive:
+        from knreader.deploy.archive import publish_archive
+
+        say(f"Added {len(publish_archive(archive, project_root()))} files to results/.")
     found = rebuild(project_root(), preset)
     counts = f"{found['runs']} runs of {found['configs']} configurations"
     return found, f"Rebuilt figures/ from {counts}. {len(found['missing'])} runs of the study are missing."
@@ -401,14 +406,14 @@ def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
     found = timing.bench(None if quick else timing.real_workload(), pick_device(device), rounds, threads, quick)
     return found, "\n\n".join(repr(table(found)) for table in (encoder_table, ablation_table, scaling_table))
 
-# %% ../nbs/cli.ipynb #604ba720
+# %% ../nbs/cli.ipynb #77cf4637
 @knreader.command()
 @click.option(
     "-o", "--output", callback=_new_file, default="dist/knreader-pack.tar.xz", show_default=True, help="The archive."
 )
 @_prints
 def pack(output: Path) -> Output:
-    "Pack the code and a prepared data set, for a GPU box that has only torch, numpy and safetensors."
+    "Pack the code, a plan and its data, for a GPU box that has only torch, numpy and safetensors."
     from knreader.deploy.pack import write_pack
 
     _say_if_sample("auto")

@@ -54,7 +54,7 @@ MOVES = {
     "speed.workloads": {"bench.workloads": "*"},
 }
 
-# %% ../nbs/compat.ipynb #f36cb7c2
+# %% ../nbs/compat.ipynb #9867b5ed
 MOVES |= {
     **{
         f"study.{name}": {f"experiments.{name}": "*"}
@@ -99,7 +99,7 @@ MOVES |= {
     },
     "study.mctest_scores": {"mctest.scores": "*"},
     "study.mctest_tables": {"experiments.mctest": "*", "experiments.slides": "sets_of mctest_note"},
-    "study.plans": {"experiments.plans": "*", "runs.sweeps": "Plan"},
+    "study.plans": {"experiments.plans": "*", "runs.conditions": "Plan"},
     "study.records": {
         "runs.records": "*",
         "core.registry": "configure_any",
@@ -110,7 +110,7 @@ MOVES |= {
     "study.runs": {"core.devices": "machine", "runs.lifecycle": "finished"},
     "study.shipped": {"experiments.shipped": "* judge=guide_scores"},
     "study.statistics": {"stats.intervals": "*"},
-    "study.sweeps": {"runs.sweeps": "*"},
+    "study.sweeps": {"runs.sweeps": "*", "runs.conditions": "Plan"},
     "study.trial": {"experiments.own_facts": "* run_trial=compare_facts trial_table=facts_verdict"},
     "study.workspace": {"runs.workspace": "*"},
 }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare']
 
-# %% ../../nbs/experiments/05_compare.ipynb #1135133f
+# %% ../../nbs/experiments/05_compare.ipynb #ec2a4ec0
 import base64
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ from ..reporting.accuracy import accuracy_plot, accuracy_table
 from ..reporting.experiment import Experiment
 from ..reporting.figures import Plot, theme
 from ..reporting.notes import source_note
-from ..runs.conditions import Condition
+from ..runs.conditions import Condition, Plan
 from ..runs.lifecycle import reopened
 from ..runs.listing import command_of
 from ..runs.records import Record
@@ -187,7 +187,7 @@ def _prediction_row(question: Question, prediction: Prediction) -> dict[str, Any
         "correct": prediction.option == question.answer,
     }
 
-# %% ../../nbs/experiments/05_compare.ipynb #67fe970d
+# %% ../../nbs/experiments/05_compare.ipynb #21b13e15
 def _name_of(model: str | type) -> str:
     if not isinstance(model, type):
         return reader_named(model).name
@@ -245,7 +245,7 @@ def compare(
     runs = [condition.config(first.preset, seed=seed) for seed in numbers for condition in conditions]
     runs = list(dict.fromkeys(runs))  # a baseline that takes no seed is run once
     if workers is not None or scheduler:
-        from knreader.runs.sweeps import Plan, sweep  # Dask is slow to import
+        from knreader.runs.sweeps import sweep  # Dask is slow to import
 
         most = None if workers is None else ExperimentRunner.count("workers", workers)
         for name, cause in sweep(Plan(runs, test), workspace, scheduler, most)["failed"].items():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLANS', 'MAX_RUNS', 'read_plan']
 
-# %% ../../nbs/experiments/02_plans.ipynb #fbd36761
+# %% ../../nbs/experiments/02_plans.ipynb #3672600d
 import tomllib
 from importlib.resources import files
 from itertools import product
@@ -16,13 +16,11 @@ from typing import Any
 from ..core.files import InputError, read_text
 from ..core.registry import configure_any
 from ..core.settings import Settings, refuse_unknown
-from .catalogue import all_experiments
-from ..runs.conditions import runs_of
-from ..runs.sweeps import Plan
+from ..runs.conditions import Plan, runs_of
 
 PLANS = Path(str(files("knreader"))) / "plans"
 
-# %% ../../nbs/experiments/02_plans.ipynb #1d3530f0
+# %% ../../nbs/experiments/02_plans.ipynb #5ada5463
 MAX_RUNS = 10_000
 _TYPES = {"preset": str, "data": str, "experiments": list, "group": str, "seeds": int, "runs": list, "test": bool}
 
@@ -38,6 +36,18 @@ def _grid(settings: object, shared: dict[str, Any]) -> list[Settings]:
     return [configure_any(**dict(zip(values, chosen, strict=True))) for chosen in product(*values.values())]
 
 
+def _experiments_runs(given: dict[str, Any], shared: dict[str, Any]) -> list[Settings]:
+    from knreader.experiments.catalogue import all_experiments  # which a bare GPU box can't import
+
+    known = all_experiments()
+    names = list(map(str, given.get("experiments", [])))
+    refuse_unknown(names, known, "experiment")
+    if "group" in given:
+        refuse_unknown([given["group"]], dict.fromkeys(one.group for one in known.values()), "group")
+        names += [name for name, one in known.items() if one.group == given["group"]]
+    return runs_of([one for name in names for one in known[name].conditions], seeds=given.get("seeds"), **shared)
+
+
 def _plan(given: dict[str, Any]) -> Plan:
     refuse_unknown(given, _TYPES, "key")
     for key, value in given.items():
@@ -45,13 +55,7 @@ def _plan(given: dict[str, Any]) -> Plan:
             wanted = {str: "a name", list: "a list", int: "a whole number from 1 to 100", bool: "true or false"}
             raise InputError(f"{key} must be {wanted[_TYPES[key]]}, not {value!r}")
     shared = {"preset": given.get("preset", "auto"), "data": given.get("data", "auto")}
-    known = all_experiments()
-    names = list(map(str, given.get("experiments", [])))
-    refuse_unknown(names, known, "experiment")
-    if "group" in given:
-        refuse_unknown([given["group"]], dict.fromkeys(one.group for one in known.values()), "group")
-        names += [name for name, one in known.items() if one.group == given["group"]]
-    runs = runs_of([one for name in names for one in known[name].conditions], seeds=given.get("seeds"), **shared)
+    runs = _experiments_runs(given, shared) if "experiments" in given or "group" in given else []
     seeds = {"seed": list(range(1, given.get("seeds", 1) + 1))}
     runs += [config for settings in given.get("runs", []) for config in _grid(settings, shared | seeds)]
     if not runs:
