@@ -37,7 +37,9 @@ setup(
     license="Apache-2.0",
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["knreader", "knreader.*"]),
-    package_data={"knreader": ["py.typed", "kernels/*.cpp", "labels/*", "sample/*", "sample/*/*", "plans/*", "weights/*"]},
+    package_data={
+        "knreader": ["py.typed", "kernels/*.cpp", "labels/*", "sample/*", "sample/*/*", "plans/*", "weights/*"]
+    },
     install_requires=settings["requirements"].split(),
     extras_require={name: settings[f"{name}_requirements"].split() for name in ("dev", "pretrained")},
     entry_points={
