@@ -54,7 +54,7 @@ MOVES = {
     "speed.workloads": {"bench.workloads": "*"},
 }
 
-# %% ../nbs/compat.ipynb #9867b5ed
+# %% ../nbs/compat.ipynb #a7446f42
 MOVES |= {
     **{
         f"study.{name}": {f"experiments.{name}": "*"}
@@ -98,7 +98,11 @@ MOVES |= {
         "experiments.eta": "eta_table eta_plot",
     },
     "study.mctest_scores": {"mctest.scores": "*"},
-    "study.mctest_tables": {"experiments.mctest": "*", "experiments.slides": "sets_of mctest_note"},
+    "study.mctest_tables": {
+        "experiments.mctest": "*",
+        "experiments.selection": "stages_table",
+        "experiments.slides": "sets_of mctest_note",
+    },
     "study.plans": {"experiments.plans": "*", "runs.conditions": "Plan"},
     "study.records": {
         "runs.records": "*",

@@ -47,12 +47,13 @@ def test_the_package_imports_none_of_its_old_modules():
 
 
 def test_no_code_outside_the_registry_branches_on_a_readers_name():
-    names, found = {name for names in BUILT_IN.values() for name in names} - {"entailment", "knreader"}, []
+    ambiguous = {"entailment", "knreader", "teacher", "pretrained"}  # also a label, the package, or words of settings
+    names, found = {name for names in BUILT_IN.values() for name in names} - ambiguous, []
     for path in (path for path in MODULES if layer_of(path) != "compat"):
         comparisons = (node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Compare))
         for node in comparisons:
             words = {one.value for one in ast.walk(node) if isinstance(one, ast.Constant)}
-            if words & names or (".model " in ast.unparse(node) and words & {"entailment", "knreader"}):
+            if words & names or (".model " in ast.unparse(node) and words & ambiguous):
                 found.append(f"{path.name}: {ast.unparse(node)}")
     assert found == []
 

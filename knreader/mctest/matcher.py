@@ -75,7 +75,7 @@ def vocabulary(texts: Iterable[Sentence], vectors: Vectors) -> list[str]:
     known = set(vectors.words)
     return sorted(word for word, count in counts.items() if count >= 3 or word in known)
 
-# %% ../../nbs/mctest/08_matcher.ipynb #e326ceb2
+# %% ../../nbs/mctest/08_matcher.ipynb #14fd3c63
 _FLAG = 3.0  # a raised flag is about as long as a word's vector
 _SHRINK = 0.2  # chosen on the validation questions, out of 0, 0.2, 0.5 and 1
 
@@ -125,7 +125,7 @@ class Matcher(nn.Module):
     def forward(self, first: Padded, second: Padded, pairs: Tensor) -> tuple[Tensor, Tensor]:
         "`pairs` is (2, pairs): which of the first texts goes with which of the second."
         i, j = pairs
-        last = self._read(first, second[j], i)[torch.arange(len(i)), (first.keys[i] != 0).sum(1) - 1]
+        last = self._read(first, second[j], i)[torch.arange(len(i), device=i.device), (first.keys[i] != 0).sum(1) - 1]
         states = self._read(second, first[i], j)
         fit = torch.einsum("pth,ph->pt", states, self.attention(last)).masked_fill(second.keys[j] == 0, -torch.inf)
         return last, torch.einsum("pt,pth->ph", fit.softmax(-1), states)

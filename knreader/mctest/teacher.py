@@ -73,7 +73,7 @@ def overlap_scores(candidates: Candidates) -> Array:
     shared = (sorted(bag & roots(candidates.questions[n])) for bag, n in zip(bags, owners, strict=True))
     return np.array([sum(np.log(len(bags) / counts[word]) for word in words) for words in shared])
 
-# %% ../../nbs/mctest/10_teacher.ipynb #e2abac10
+# %% ../../nbs/mctest/10_teacher.ipynb #3d264b77
 _BANDS = [15, 30]  # sentences of like length are read together, which saves half of the padding
 
 
@@ -115,7 +115,7 @@ class Pool:
         bands = np.digitize(self.sentences.lengths[sentences], _BANDS if self.ranker.matcher.rarity else [])
         parts = [np.flatnonzero(bands == band) for band in np.unique(bands)]
         scores = torch.cat([self._scores(chosen, rows[part], sentences[part]) for part in parts])
-        in_order = scores[np.concatenate(parts).argsort()]
+        in_order = scores[torch.from_numpy(np.concatenate(parts).argsort()).to(scores.device)]
         return by_question(in_order, torch.from_numpy(inside).to(scores.device))
 
     @torch.no_grad()
