@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['data_key', 'packed_data', 'PackedData']
 
-# %% ../../nbs/deploy/01_packed_data.ipynb #80915aec
+# %% ../../nbs/deploy/01_packed_data.ipynb #d26e2bfb
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from typing import Any
 from ..cloze.config import Config
 from ..cloze.dataset import Dataset, Split, word_counts
 from ..cloze.prepare import prepare, rewire
+from ..cloze.study import CLOZE
 from ..core.cache import Arrays, digest, from_array, group, load_arrays, lock, nest, save_arrays, to_array
 from ..core.files import InputError
+from ..core.registry import study_for
 from ..core.settings import Settings
 from ..data.lemmas import lemma, remember_lemmas
 from ..data.questions import Questions
@@ -24,13 +26,13 @@ from ..knowledge.facts import Facts, select
 from ..knowledge.retrieval import retrieve
 from ..knowledge.tables import load_facts
 
-# %% ../../nbs/deploy/01_packed_data.ipynb #4fa5902c
+# %% ../../nbs/deploy/01_packed_data.ipynb #cc0a288c
 _SHAPING = "task reach facts source retrieval control unknown planted share questions kb".split()
 
 
 def data_key(config: Settings) -> str:
     "A name for the data set of a run."
-    if not isinstance(config, Config) or config.model not in ("as-reader", "knreader"):
+    if study_for(config.model) is not CLOZE:
         raise InputError(f"a pack trains as-reader and knreader, and not {config.model}")
     return digest([getattr(config, name) for name in _SHAPING])
 
