@@ -101,7 +101,12 @@ template <class T> inline void prefetch(const T* start, int64_t count) {
 }
 
 // Section: products
-constexpr int64_t PANEL = 64, TILE = 96, BLOCK = 384;
+#ifdef __AVX512F__
+constexpr int64_t PANEL = 64;  // columns: four vector registers
+#else
+constexpr int64_t PANEL = 32;  // the same, where a register is half as wide
+#endif
+constexpr int64_t TILE = 96, BLOCK = 384;
 template <class T> constexpr auto TYPE = sizeof(T) == 2 ? at::kBFloat16 : at::kFloat;
 
 // The right-hand side of products, with up to `depth` rows.
