@@ -5,7 +5,6 @@ import sys
 from importlib.metadata import distribution
 from pathlib import Path
 
-import pytest
 from conftest import shell
 from packaging.requirements import Requirement
 
@@ -26,7 +25,8 @@ def link_with_requirements(name, folder):
 
 def test_it_runs_to_the_end_in_slices(cli, tmp_path, monkeypatch):
     assert cli("pack", "-o", "pack.tar.xz").status == 0 and shell("tar", "xf", "pack.tar.xz").status == 0
-    trained_here = json.loads(cli("train", "--control", "rewired", "--json").out)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # sums come out the same to the last bit only on equally many threads
+    trained_here = json.loads(shell("knreader", "train", "--control", "rewired", "--json").out)
     (bare := tmp_path / "bare").mkdir()
     for name in ("torch", "numpy", "safetensors"):
         link_with_requirements(name, bare)
@@ -49,5 +49,4 @@ def test_it_runs_to_the_end_in_slices(cli, tmp_path, monkeypatch):
     assert {record.config for record in records.values()} == headline and all(one.tested for one in records.values())
     there = records[trained_here["name"]]
     assert there.data["fingerprint"] == trained_here["data"]["fingerprint"]
-    losses = [[point["loss"] for point in one["curve"]] for one in (there.training, trained_here["training"])]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert there.training["curve"] == trained_here["training"]["curve"]

@@ -13,7 +13,7 @@ from ..core.registry import settings_for
 from ..core.settings import Settings, checked, setting
 from ..knowledge.facts import SOURCES
 
-# %% ../../nbs/cloze/01_config.ipynb #7aa8b175
+# %% ../../nbs/cloze/01_config.ipynb #a73f4dd7
 INTERACTIONS = ("ctx-ctx", "kn-ctx", "ctx-kn", "kn-kn")
 
 
@@ -62,6 +62,7 @@ class Config(Settings):
 
     unknown: str = setting("none", "Words that get random vectors, as a user's own terms do", "none", "candidates")
     planted: float = setting(0.0, "Oracle: share of questions given a fact made from the answer", within=(0, 1))
+    entities: str = setting("names", "In built training questions, whether rare nouns count too", "names", "rare")
 
     @property
     def label(self) -> str:

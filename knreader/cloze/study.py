@@ -54,12 +54,10 @@ def keep_trained(run: Run, trained: Trained, progress: Progress) -> None:
 def _train(run: Run) -> None:
     keep_trained(run, *fit(run.config, run_dataset(run), run.device, run.resume, run.deadline))
 
-# %% ../../nbs/cloze/16_study.ipynb #c8f6ba68
+# %% ../../nbs/cloze/16_study.ipynb #72f7b434
 def _analysed(config: Config) -> bool:
-    usual = defaults(
-        Config,
-        "model facts source memory interactions matching rereading mixing retrieval share questions unknown planted",
-    )
+    usual = defaults(Config, "model facts source memory interactions matching rereading mixing retrieval")
+    usual |= defaults(Config, "share questions unknown planted entities")
     return usual.items() <= vars(config).items() and config.control in ("none", "rewired")
 
 

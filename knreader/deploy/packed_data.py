@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['data_key', 'packed_data', 'PackedData']
 
-# %% ../../nbs/deploy/01_packed_data.ipynb #d26e2bfb
+# %% ../../nbs/deploy/01_packed_data.ipynb #84d7f90c
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..cloze.config import Config
 from ..cloze.dataset import Dataset, Split, word_counts
-from ..cloze.prepare import prepare, rewire
+from ..cloze.prepare import prepare, retrieved
 from ..cloze.study import CLOZE
 from ..core.cache import Arrays, digest, from_array, group, load_arrays, lock, nest, save_arrays, to_array
 from ..core.files import InputError
@@ -22,12 +22,11 @@ from ..data.lemmas import lemma, remember_lemmas
 from ..data.questions import Questions
 from ..data.sources import SPLITS, fact_source, resolve, vector_source
 from ..data.vectors import NO_VECTORS, Vectors, load_vectors
-from ..knowledge.facts import Facts, select
-from ..knowledge.retrieval import retrieve
+from ..knowledge.facts import Facts
 from ..knowledge.tables import load_facts
 
-# %% ../../nbs/deploy/01_packed_data.ipynb #cc0a288c
-_SHAPING = "task reach facts source retrieval control unknown planted share questions kb".split()
+# %% ../../nbs/deploy/01_packed_data.ipynb #56d2b99f
+_SHAPING = "task reach facts source retrieval control unknown planted share questions kb entities".split()
 
 
 def data_key(config: Settings) -> str:
@@ -36,7 +35,7 @@ def data_key(config: Settings) -> str:
         raise InputError(f"a pack trains as-reader and knreader, and not {config.model}")
     return digest([getattr(config, name) for name in _SHAPING])
 
-# %% ../../nbs/deploy/01_packed_data.ipynb #01f095ba
+# %% ../../nbs/deploy/01_packed_data.ipynb #8c106469
 def packed_data(runs: Iterable[Config], data: str) -> tuple[Arrays, str]:
     "All that some runs' data sets are made from, and the kind of that data."
     facts = load_facts(fact_source(resolve(data)).paths[0])
@@ -45,7 +44,7 @@ def packed_data(runs: Iterable[Config], data: str) -> tuple[Arrays, str]:
     words = {word for node in facts.nodes for word in node.split()}
     with_vectors = set[str]()
     for key, config in {data_key(config): config for config in runs}.items():
-        dataset, questions = prepare(config), f"{config.task} {config.reach}"
+        dataset, questions = prepare(config), f"{config.task} {config.reach} {config.entities}"
         about[key] = {"questions": questions, "fingerprint": dataset.fingerprint}
         about[key]["provenance"] = dataset.kinds, dataset.origins, dataset.departures
         for name, split in dataset.splits.items():
@@ -57,17 +56,14 @@ def packed_data(runs: Iterable[Config], data: str) -> tuple[Arrays, str]:
     lemmas = {word: lemma(word) for word in sorted({word.lower() for word in words})}
     return nest(parts) | {"about": to_array(about), "lemmas": to_array(lemmas)}, dataset.kind
 
-# %% ../../nbs/deploy/01_packed_data.ipynb #e8af72c3
+# %% ../../nbs/deploy/01_packed_data.ipynb #dc39c2c5
 def _retrieved(arrays: Arrays, about: dict[str, Any], config: Config) -> Dataset:
     remember_lemmas(from_array(arrays["lemmas"]))
     questions = {name: Questions.from_arrays(group(arrays, f"{about['questions']}/{name}")) for name in SPLITS}
     splits = {name: Split.bare(own) for name, own in questions.items()}
     if config.facts:
-        facts = select(Facts.from_arrays(group(arrays, "facts")), config.source)
-        facts = rewire(facts) if config.control == "rewired" else facts
-        for name, own in questions.items():
-            memory, _, _ = retrieve(own, facts, config.facts, config.retrieval)
-            splits[name] = Split(own, facts, memory).compact()
+        table = Facts.from_arrays(group(arrays, "facts"))
+        splits = {name: retrieved(own, table, config) for name, own in questions.items()}
     vectors = Vectors.from_arrays(group(arrays, "vectors")).only(word_counts(splits["train"]))
     return Dataset(splits, vectors, *about["provenance"])
 

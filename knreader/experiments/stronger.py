@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXPERIMENT']
 
-# %% ../../nbs/exp_stronger.ipynb #9040a704
+# %% ../../nbs/exp_stronger.ipynb #17c48ec3
 from dataclasses import replace
 
 from .ensembles import BOTH, ensemble_table
@@ -28,6 +28,9 @@ _CONDITIONS = (
         "AS Reader with gated attention", "NE", {"model": "as-reader", "rereading": "gated"}, against=_plain("NE")
     ),
     BOTH["NE"],
+    Condition(
+        "AS Reader with both, rare nouns too", "NE", {**BOTH["NE"].settings, "entities": "rare"}, against=BOTH["NE"]
+    ),
     _plain("CN"),
     BOTH["CN"],
     _KNOWING,

@@ -13,7 +13,7 @@ from ..core.files import InputError
 from ..core.registry import settings_for
 from ..core.settings import PRESET_NAMES, Settings, checked, setting
 
-# %% ../../nbs/mctest/01_config.ipynb #330200ca
+# %% ../../nbs/mctest/01_config.ipynb #cf116fab
 EXTRAS = ("matches", "trust", "pronouns", "neighbours", "windows", "negation")
 # The improved reader. With so many features it overfits sooner, and so gets half the epochs and an L2 penalty.
 ALL_EXTRAS: dict[str, Any] = {"extras": ",".join(EXTRAS), "overlap": "both", "epochs": 4, "decay": 0.0001}
@@ -56,6 +56,16 @@ class ChoiceConfig(Settings):
     def has(self, extra: str) -> bool:
         "Whether one of the extras is on."
         return extra in self.extras.split(",")
+
+    @property
+    def teacher_is_pretrained(self) -> bool:
+        "Whether a pretrained model stands in the teacher's place."
+        return self.pretrained in ("teacher", "both")
+
+    @property
+    def entailment_is_pretrained(self) -> bool:
+        "Whether a pretrained model stands in the entailment model's place."
+        return self.pretrained in ("entailment", "both")
 
     @property
     def has_test(self) -> bool:

@@ -29,15 +29,15 @@ from .joint import item_pool
 from .matcher import Ranker, by_question
 from .teacher import shuffled
 
-# %% ../../nbs/mctest/15_externals.ipynb #7283fd01
+# %% ../../nbs/mctest/15_externals.ipynb #15ca4775
 def externals(config: ChoiceConfig) -> list[ChoiceConfig]:
     "The runs whose networks a joint reader uses."
     external = partial(configure_choice, config.preset, data=config.data)
     found = []
-    if config.eta > 0 and config.pretrained not in ("teacher", "both"):
+    if config.eta > 0 and not config.teacher_is_pretrained:
         extras = "none" if config.inputs == "matches" else config.extras  # those inputs have the extra's flags
         found.append(external(model="teacher", inputs=config.inputs, extras=extras))
-    if config.beta != "one" and config.pretrained not in ("entailment", "both"):
+    if config.beta != "one" and not config.entailment_is_pretrained:
         found.append(external(model="entailment", extras="matches" if config.inputs == "matches" else config.extras))
     return found
 
@@ -53,9 +53,12 @@ def distant_labels(item: Item) -> Array:
     guessed: Array = softmax(_SHARPNESS * (question + _OPTION_WEIGHT * option))
     return guessed
 
-# %% ../../nbs/mctest/15_externals.ipynb #ba2b07eb
-def refit_teacher(teacher: Ranker, config: ChoiceConfig, train: Sequence[Item], epochs: int = 4) -> None:
-    "Go on training a teacher, on the distant labels of some items. More epochs gained nothing on validation."
+# %% ../../nbs/mctest/15_externals.ipynb #e76d3772
+_REFIT_EPOCHS = 4  # more gained nothing on validation
+
+
+def refit_teacher(teacher: Ranker, config: ChoiceConfig, train: Sequence[Item], epochs: int = _REFIT_EPOCHS) -> None:
+    "Go on training a teacher, on the distant labels of some items."
     teacher.matcher.embedding.requires_grad_(False)
     pool, labels = item_pool(teacher, train), list(map(distant_labels, train))
     recipe = replace(config, model="teacher", rate=0.01, decay=0.0, batch=32, epochs=epochs)
@@ -68,7 +71,7 @@ def refit_teacher(teacher: Ranker, config: ChoiceConfig, train: Sequence[Item], 
 
     fit(teacher, recipe, lambda rng: shuffled(len(train), recipe.batch, rng), loss_of)
 
-# %% ../../nbs/mctest/15_externals.ipynb #7ba9c029
+# %% ../../nbs/mctest/15_externals.ipynb #893e7ed4
 def _refitted(teacher: Ranker, config: ChoiceConfig, train: Sequence[Item]) -> Arrays:
     if config.teacher == "mctest":
         torch.manual_seed(config.seed)
@@ -90,7 +93,7 @@ def external_networks(run: Run, train: Sequence[Item]) -> dict[ChoiceConfig, Net
         networks |= load_networks(run.prerequisite(other), run.device).networks
     for teacher in networks.values():
         if isinstance(teacher, Ranker) and config.teacher != "wikiqa":
-            recipe = config.seed, 4, config.teacher == "mctest"
+            recipe = config.seed, _REFIT_EPOCHS, config.teacher == "mctest"
             key = digest(texts_key(train), [item.answer for item in train], checksum(weights_of(teacher)), recipe)
             weights = cached("teachers", key, partial(_refitted, teacher, config, train))
             teacher.load_state_dict(as_tensors(weights), strict=False)

@@ -68,13 +68,13 @@ def entailed(tokenizer: Any, model: Any, items: Sequence[Item]) -> Array:
     found[tuple(np.array(cells).T)] = expit(in_batches(partial(entailment_log_odds, tokenizer, model), pairs))
     return found
 
-# %% ../../nbs/pretrained/04_joint.ipynb #3cfa7f00
+# %% ../../nbs/pretrained/04_joint.ipynb #97022c1f
 def _outputs(run: Run, items: list[Item], name: str) -> Arrays:
     config = run.config
     score: Callable[[Any, Any, Sequence[Item]], Array]
-    if name == "rte" and config.beta != "one" and config.pretrained in ("entailment", "both"):
+    if name == "rte" and config.beta != "one" and config.entailment_is_pretrained:
         score, (tokenizer, model) = entailed, load_model(config.encoder, "entailment", run.device)
-    elif name == "taught" and config.eta > 0 and config.pretrained in ("teacher", "both"):
+    elif name == "taught" and config.eta > 0 and config.teacher_is_pretrained:
         ranker = "toy" if config.encoder == "toy" else RANKER
         score, (tokenizer, model) = ranked, load_model(ranker, "ranking", run.device)
     else:
@@ -91,7 +91,7 @@ class PretrainedPartsAnswerer(JointAnswerer):
             raise InputError("as-rte-pretrained ships no weights; train it, and give the folder of that run")
         super().__init__(load_networks(Path(path), device))
         config = next(iter(self.saved.networks))
-        is_used = config.beta != "one" and config.pretrained in ("entailment", "both")
+        is_used = config.beta != "one" and config.entailment_is_pretrained
         self.nli = load_model(config.encoder, "entailment", device) if is_used else None
 
     def read(self, items: Sequence[Item]) -> list[Arrays]:
