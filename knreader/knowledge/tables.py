@@ -23,7 +23,7 @@ from .sentences import ends_a_sentence, is_prose, loose_cells, loose_facts, sent
 
 Lines = Iterable[tuple[int, str]]
 
-# %% ../../nbs/knowledge/03_tables.ipynb #b6377054
+# %% ../../nbs/knowledge/03_tables.ipynb #a72d370f
 class LeftOut:
     "The lines of a file that gave no fact, by cause."
 
@@ -53,14 +53,16 @@ _BRACKETED = re.compile(r"\s*\(([^()]+)\)[,;.]?\s*")  # (hen, IsA, bird), as pap
 
 def _without_comments(lines: Lines, left_out: LeftOut) -> Iterator[tuple[int, str]]:
     for number, line in lines:
-        if _COMMENT.match(line):
+        if line.startswith("/a/["):  # a row of ConceptNet's dump, which has 34 million of them
+            yield number, line
+        elif _COMMENT.match(line):
             left_out.add("a comment", number, line)
         elif bracketed := _BRACKETED.fullmatch(line):
             yield number, bracketed[1]
         elif line.strip(_EMPTY):
             yield number, line
 
-# %% ../../nbs/knowledge/03_tables.ipynb #55f278c7
+# %% ../../nbs/knowledge/03_tables.ipynb #87c6d59f
 _DUMP_LINE = re.compile(r"""\s*"?/a/\[[^\t]*?\]"?\s*?([\t,;|])|\s*"?/a/\[""")  # and its separator
 _FROM_WORDNET = re.compile(r'"dataset": ?"/d/wordnet')
 _PAPERS_PART = re.compile(r'"dataset": ?"/d/(conceptnet|verbosity|wordnet)')
@@ -68,6 +70,8 @@ _PAPERS_PART = re.compile(r'"dataset": ?"/d/(conceptnet|verbosity|wordnet)')
 
 def _dump_facts(path: Path, lines: Lines, separator: str, whole: bool) -> Iterator[Fact]:
     for number, line in lines:
+        if "/c/en/" not in line and line.endswith("}\n"):  # most rows are whole and in other languages
+            continue
         fields = cells_of(line.rstrip(), separator) if line.rstrip().endswith('"') else line.rstrip().split(separator)
         if len(fields) != 5 or not fields[4].endswith("}"):
             cause = "is the file cut off?" if len(fields) <= 5 else "quote its cells, or put tabs between them"
