@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['settings_table', 'settings_accuracy_table']
 
-# %% ../../nbs/experiments/19_settings.ipynb #8f379890
+# %% ../../nbs/experiments/19_settings.ipynb #210adfd9
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from .verdicts import CLAIMS, COMPARISONS
+from .verdicts import CLAIMS, COMPARISONS, Claim
 from ..reporting.experiment import PAPER, Experiment
 from ..reporting.tables import GAIN, PUBLISHED_GAIN, SPLIT_NAMES, Table, with_margin
-from ..stats.results import Setting
+from ..runs.conditions import Condition
+from ..stats.results import Results, Setting
 from ..stats.verdicts import on_a_paper, verdict, verdict_note
 
-# %% ../../nbs/experiments/19_settings.ipynb #8539e6e5
+# %% ../../nbs/experiments/19_settings.ipynb #a0a551f5
 _DATA_NOTE = "Data names the parts that are not official. 95% intervals cover seeds and questions"
 _ONE_SEED = "with one seed, only the questions."
 
@@ -24,26 +26,37 @@ def _named(setting: Setting) -> dict[str, Any]:
     return {"Task": setting.task, "Preset": setting.results.preset, "Data": setting.data}
 
 
+def _capped(condition: Condition, budget: int) -> Condition:
+    return replace(condition, settings={**condition.settings, "budget": budget})
+
+
+def _verdict_cells(claim: Claim, results: Results, budget: int) -> dict[str, Any] | None:
+    "A claim's scores and verdict at one budget, if either of its readers was trained so."
+    better, baseline, control = (_capped(one, budget) for one in (claim.better, *claim.worse))
+    if not (results.runs(baseline) or results.runs(better)):
+        return None
+    gain, over_control = (results.gain(better, other, "test") for other in (baseline, control))
+    cells: dict[str, Any] = {"Budget": budget, "Seeds": len(gain.each) if gain else 0}
+    for reader in (baseline, better):
+        cells |= with_margin(reader.label, results.accuracy(reader, "test"))
+    cells |= with_margin("Gain", gain) | with_margin("Over rewired", over_control)
+    decided = verdict([gain, over_control], claim.published, COMPARISONS)
+    if over_control is None:  # a control can only take a gain away, so the claim can fail without one
+        alone = verdict([gain], claim.published, COMPARISONS)
+        decided = "can't be told yet: no rewired control" if alone == "holds" else alone
+    return cells | {"Paper gain": claim.published, "Verdict": on_a_paper(decided)}
+
+
 def settings_table(settings: Sequence[Setting]) -> Table | None:
     "Whether knowledge helps, in each setting that has the readers."
     rows = []
     for claim in (claim for claim in CLAIMS if len(claim.worse) == 2):  # those with a rewired control
-        baseline = claim.worse[0]
-        for setting in settings:
-            results = setting.results
-            if setting.task != baseline.task or not (results.runs(baseline) or results.runs(claim.better)):
-                continue
-            gains = [results.gain(claim.better, other, "test") for other in claim.worse]
-            row = _named(setting) | {"Seeds": len(gains[0].each) if gains[0] else 0}
-            for reader in (baseline, claim.better):
-                row |= with_margin(reader.label, results.accuracy(reader, "test"))
-            row |= with_margin("Gain", gains[0]) | with_margin("Over rewired", gains[1])
-            decided = verdict(gains, claim.published, COMPARISONS)
-            if gains[1] is None:  # a control can only take a gain away, so the claim can fail without one
-                alone = verdict(gains[:1], claim.published, COMPARISONS)
-                decided = "can't be told yet: no rewired control" if alone == "holds" else alone
-            rows.append(row | {"Paper gain": claim.published, "Verdict": on_a_paper(decided)})
+        for setting in (setting for setting in settings if setting.task == claim.better.task):
+            for budget in sorted({run.config.stored()["budget"] for run in setting.results.records}):
+                if cells := _verdict_cells(claim, setting.results, budget):
+                    rows.append(_named(setting) | cells)
     note = f"Test accuracy in %. Gains are the KnReader's, paired. {verdict_note(COMPARISONS)}"
+    note += " The budget is the most training questions that a reader could see."
     note += f" {_DATA_NOTE}; {_ONE_SEED} Paper: published by {PAPER}, on the official test questions."
     formats = {"Gain": GAIN, "Over rewired": GAIN, "Paper gain": PUBLISHED_GAIN}
     return Table("settings", "Does knowledge help, in each setting?", rows, note, formats=formats) if rows else None
