@@ -261,6 +261,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'knreader/cloze/as_reader.py'),
                                           'knreader.cloze.as_reader.Reading': ( 'cloze/as_reader.html#reading',
                                                                                 'knreader/cloze/as_reader.py'),
+                                          'knreader.cloze.as_reader._quick_dropout': ( 'cloze/as_reader.html#_quick_dropout',
+                                                                                       'knreader/cloze/as_reader.py'),
                                           'knreader.cloze.as_reader.attention_sum': ( 'cloze/as_reader.html#attention_sum',
                                                                                       'knreader/cloze/as_reader.py'),
                                           'knreader.cloze.as_reader.encode_padded': ( 'cloze/as_reader.html#encode_padded',

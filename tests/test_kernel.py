@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import shell
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -22,6 +22,7 @@ from knreader.kernels.cuda import run_cudnn
 from knreader.kernels.packing import Layout
 
 needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="needs a C++ compiler")
+MANY = [3, 9, 12] * 50  # more sequences than a tile has rows, and more tokens than a block
 
 
 @pytest.mark.parametrize(
@@ -32,17 +33,21 @@ needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++"
     width=st.sampled_from([1, 6, 34]),
     hidden=st.sampled_from([1, 5, 16, 70]),
     started=st.booleans(),
+    distinct=st.sampled_from([9, 2000]),  # input vectors: fewer than there are tokens, or more
     threads=st.integers(1, 3),
     rng=st.integers(0, 99).map(np.random.default_rng),
 )
-def test_outputs_and_gradients_equal_nn_gru(path, lengths, width, hidden, started, threads, rng):
+@example(lengths=MANY, width=6, hidden=16, started=False, distinct=2000, threads=2, rng=np.random.default_rng(0))
+@example(lengths=MANY, width=6, hidden=16, started=True, distinct=500, threads=1, rng=np.random.default_rng(0))
+def test_outputs_and_gradients_equal_nn_gru(path, lengths, width, hidden, started, distinct, threads, rng):
     torch.manual_seed(0)
     bigru, lengths = BiGRU(width, hidden), np.array(lengths)
     bigru.gru.reset_parameters()  # so that the biases are not zero
     bigru.products = torch.bfloat16 if path == "bf16" else torch.float32
-    vectors, rows = torch.randn(9, width, requires_grad=True), torch.tensor(rng.integers(9, size=lengths.sum()))
+    vectors = torch.randn(distinct, width, requires_grad=True)
+    rows = torch.tensor(rng.integers(distinct, size=lengths.sum()))
     initial = torch.randn(len(lengths), 2 * hidden, requires_grad=True) if started else None
-    sequence = rng.integers(len(lengths), size=25)
+    sequence = rng.integers(len(lengths), size=max(25, 3 * len(lengths)))
     layout = Layout.at(lengths, sequence, rng.integers(lengths[sequence]))
 
     each = [

@@ -42,7 +42,15 @@ def encode_padded(encoder: nn.Module, vectors: Tensor, layout: Layout) -> Tensor
     states: Tensor = encoder(padded, padding)
     return states[upload(layout.sequence, vectors.device), upload(layout.forward, vectors.device)]
 
-# %% ../../nbs/cloze/06_as_reader.ipynb #ab0fb10f
+# %% ../../nbs/cloze/06_as_reader.ipynb #a91da114
+def _quick_dropout(vectors: Tensor, share: float) -> Tensor:
+    lowest, values = torch.iinfo(torch.int16).min, 2**16
+    numbers = torch.empty(vectors.numel() // 4 + 1, dtype=torch.int64).random_(torch.iinfo(torch.int64).min, None)
+    draws = numbers.view(torch.int16)[: vectors.numel()].view_as(vectors)
+    kept = draws >= lowest + round(share * values)
+    return vectors * kept.to(vectors.dtype).div_(1 - share)
+
+# %% ../../nbs/cloze/06_as_reader.ipynb #075526c0
 @dataclass(frozen=True)
 class Reading:
     "What a reader made of a batch."
@@ -76,7 +84,8 @@ class ASReader(nn.Module):
             return [(table, rows) for rows in words]
         if per_token:
             rows = [torch.arange(len(one), device=one.device) for one in words]
-            vectors = self.dropout(self.embedding.index_select(0, torch.cat(words)))
+            vectors = self.embedding.index_select(0, torch.cat(words))
+            vectors = _quick_dropout(vectors, self.dropout.p) if vectors.is_cpu else self.dropout(vectors)
         else:
             words, rows = map(list, zip(*(one.unique(return_inverse=True) for one in words), strict=True))
             shared, places = torch.cat(words).unique(return_inverse=True)

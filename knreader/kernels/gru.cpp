@@ -211,6 +211,13 @@ struct Direction {
         read_slot(data<int64_t>(t[3])), steps(t[0].numel()), rows(t[1].numel()), reads(t[2].numel()), H(t[6].size(1)),
         initial(t[4]), input_weight(t[5]), state_weight(t[6]), input_bias(t[7]), state_bias(t[8]) {}
   bool from_zero(int64_t step) const { return step == 0 && initial.numel() == 0; }
+  bool shares(const Tensor& vectors) const { return vectors.size(0) < rows; }  // fewer input vectors than tokens
+  // The input vectors of `count` rows from `first` on, copied next to each other.
+  template <class T> const T* gather(const Tensor& vectors, int64_t first, int64_t count, T* to) const {
+    const int64_t width = vectors.size(1);
+    for (int64_t i = 0; i < count; i++) std::copy_n(data<T>(vectors) + inputs[first + i] * width, width, to + i * width);
+    return to;
+  }
 };
 
 // Section: forward
@@ -219,7 +226,9 @@ void forward(const Direction& d, const Tensor& vectors, const Tensor& befores, c
              bool keep, float* out) {
   const int64_t H = d.H, widest = d.sizes[0], distinct = vectors.size(0);
   const Panels<T> input_weight(d.input_weight.t()), state_weight(d.state_weight.t());
-  Tensor table = pooled(distinct, 3 * H, TYPE<T>), products = pooled(TILE + 1, 3 * H, at::kFloat);
+  const bool shared = d.shares(vectors);
+  Tensor table = pooled(shared ? distinct : TILE, 3 * H, TYPE<T>), products = pooled(TILE + 1, 3 * H, at::kFloat);
+  Tensor gathered = pooled(TILE, vectors.size(1), TYPE<T>);
   Tensor states = pooled(widest, H, at::kFloat), biases = d.input_bias.clone();
   biases.slice(0, 0, 2 * H).add_(d.state_bias.slice(0, 0, 2 * H));
   T *a = data<T>(table), *before = data<T>(befores), *kept = data<T>(kepts);
@@ -227,12 +236,13 @@ void forward(const Direction& d, const Tensor& vectors, const Tensor& befores, c
   float* bias_n = data<float>(d.state_bias) + 2 * H;
   T* unused = (T*)(b + TILE * 3 * H);
 
-  for (int64_t top = 0; top < distinct; top += TILE) {
-    const int64_t height = std::min(TILE, distinct - top);
-    input_weight.multiply(data<T>(vectors) + top * vectors.size(1), height, b, false);
+  auto input_products = [&](const T* x, int64_t height, T* to) {
+    input_weight.multiply(x, height, b, false);
     for (int64_t i = 0; i < height; i++)
-      for (int64_t j = 0; j < 3 * H; j++) store(a + (top + i) * 3 * H + j, b[i * 3 * H + j] + bias[j]);
-  }
+      for (int64_t j = 0; j < 3 * H; j++) store(to + i * 3 * H + j, b[i * 3 * H + j] + bias[j]);
+  };
+  for (int64_t top = 0; shared && top < distinct; top += TILE)
+    input_products(data<T>(vectors) + top * vectors.size(1), std::min(TILE, distinct - top), a + top * 3 * H);
   if (d.from_zero(0)) states.zero_();
   else states.copy_(d.initial);
   for (int64_t j = 0; j < widest * H; j++) store(before + j, h[j]);
@@ -242,12 +252,13 @@ void forward(const Direction& d, const Tensor& vectors, const Tensor& befores, c
     T *now = before + (keep ? first * H : 0), *next = before + (keep ? (first + size) * H : 0);
     for (int64_t top = 0; top < size; top += TILE) {
       const int64_t height = std::min(TILE, size - top);
+      if (!shared) input_products(d.gather(vectors, first + top, height, data<T>(gathered)), height, a);
       if (d.from_zero(step)) std::fill_n(b, height * 3 * H, 0.f);
       else state_weight.multiply(now + top * H, height, b, false);
       for (int64_t i = top; i < top + height; i++) {
         const int64_t row = first + i;
-        prefetch(a + d.inputs[std::min(row + 3, d.rows - 1)] * 3 * H, 3 * H);
-        cell(H, a + d.inputs[row] * 3 * H, b + (i - top) * 3 * H, bias_n, h + i * H,
+        if (shared) prefetch(a + d.inputs[std::min(row + 3, d.rows - 1)] * 3 * H, 3 * H);
+        cell(H, a + (shared ? d.inputs[row] : i - top) * 3 * H, b + (i - top) * 3 * H, bias_n, h + i * H,
              kept + (keep ? row * 4 * H : 0), i < going_on ? next + i * H : unused);
         for (; read < d.reads && d.read_row[read] == row; read++)
           std::copy_n(h + i * H, H, out + d.read_slot[read] * 2 * H);
@@ -280,46 +291,60 @@ void backward(const Direction& d, const Tensor& vectors, T* before, T* kept, con
   const int64_t H = d.H, distinct = vectors.size(0), width = vectors.size(1);
   const Panels<T> input_weight(d.input_weight), state_weight(d.state_weight);
   Tensor &d_vectors = results[0], &d_states = results[1], &d_input_weight = results[2], &d_state_weight = results[3];
-  Tensor d_table = pooled(distinct, 3 * H, at::kFloat).zero_(), block = pooled(BLOCK, 3 * H, TYPE<T>);
-  float *g = data<float>(d_states), *d_a = data<float>(d_table), *d_bias = data<float>(results[5]);
-  int64_t read = d.reads - 1, held = 0, lowest = d.rows;  // the block's last `held` rows start at the row `lowest`
-  auto d_b = [&] { return data<T>(block) + (BLOCK - held) * 3 * H; };
-  auto flush = [&] {
-    if (held) add_outer(d_state_weight, before + lowest * H, d_b(), held);
+  const bool shared = d.shares(vectors);
+  Tensor d_table = pooled(shared ? distinct : 1, 3 * H, at::kFloat).zero_();
+  Tensor a_block = pooled(BLOCK, 3 * H, TYPE<T>), b_block = pooled(BLOCK, 3 * H, TYPE<T>);
+  Tensor gathered = pooled(BLOCK, width, TYPE<T>), d_gathered = pooled(BLOCK, width, at::kFloat);
+  float *g = data<float>(d_states), *d_a = data<float>(d_table), *d_x = data<float>(d_vectors);
+  float *d_input_bias = data<float>(results[4]), *d_bias = data<float>(results[5]);
+  int64_t read = d.reads - 1, held = 0, lowest = d.rows;  // a block's last `held` rows start at the row `lowest`
+  auto top_of = [&](const Tensor& block) { return data<T>(block) + (BLOCK - held) * 3 * H; };
+  auto as_operands = [&](const float* exact, int64_t height, T* to) {  // the bias takes its gradient before the rounding
+    for (int64_t i = 0; i < height; i++, exact += 3 * H, to += 3 * H)
+      for (int64_t j = 0; j < 3 * H; j++) d_input_bias[j] += exact[j], store(to + j, exact[j]);
+  };
+  auto through_input_products = [&](const T* x, const T* d_products, int64_t height, float* to) {
+    add_outer(d_input_weight, x, d_products, height);
+    input_weight.multiply(d_products, height, to, false);
+  };
+  auto flush = [&](bool has_states) {
+    if (held && has_states) add_outer(d_state_weight, before + lowest * H, top_of(b_block), held);
+    if (held && !shared) {
+      float* found = data<float>(d_gathered);
+      through_input_products(d.gather(vectors, lowest, held, data<T>(gathered)), top_of(a_block), held, found);
+      for (int64_t i = 0; i < held; i++)
+        for (int64_t j = 0; j < width; j++) d_x[d.inputs[lowest + i] * width + j] += found[i * width + j];
+    }
     held = 0;
   };
+  if (!shared) d_vectors.zero_();
 
   for (int64_t step = d.steps - 1, first = d.rows; step >= 0; step--) {
     first -= d.sizes[step];
     for (int64_t bottom = d.sizes[step]; bottom > 0; bottom -= TILE) {
       const int64_t height = std::min(TILE, bottom), top = bottom - height;
-      if (held + height > BLOCK || d.from_zero(step)) flush();
+      if (held + height > BLOCK || d.from_zero(step)) flush(true);
       held += height, lowest -= height;
       for (int64_t i = bottom - 1; i >= top; i--) {
         const int64_t row = first + i, ahead = std::max<int64_t>(row - 4, 0);
-        prefetch(d_a + d.inputs[ahead] * 3 * H, 3 * H), prefetch(kept + ahead * 4 * H, 4 * H);
-        prefetch(before + ahead * H, H);
+        if (shared) prefetch(d_a + d.inputs[ahead] * 3 * H, 3 * H);
+        prefetch(kept + ahead * 4 * H, 4 * H), prefetch(before + ahead * H, H);
         for (; read >= 0 && d.read_row[read] == row; read--)
           for (int64_t j = 0; j < H; j++) g[i * H + j] += d_out[d.read_slot[read] * 2 * H + j];
-        cell_backward(H, kept + row * 4 * H, before + row * H, g + i * H, d_a + d.inputs[row] * 3 * H,
-                      d_b() + (i - top) * 3 * H, d_bias + 2 * H);
+        cell_backward(H, kept + row * 4 * H, before + row * H, g + i * H, d_a + (shared ? d.inputs[row] * 3 * H : 0),
+                      top_of(b_block) + (i - top) * 3 * H, d_bias + 2 * H);
+        if (!shared) as_operands(d_a, 1, top_of(a_block) + (i - top) * 3 * H), std::fill_n(d_a, 3 * H, 0.f);
       }
-      if (d.from_zero(step)) held = 0;
-      else state_weight.multiply(d_b(), height, g + top * H, true);
+      if (d.from_zero(step)) flush(false);
+      else state_weight.multiply(top_of(b_block), height, g + top * H, true);
     }
   }
-  flush();
+  flush(true);
 
-  float* d_input_bias = data<float>(results[4]);
-  for (int64_t top = 0; top < distinct; top += BLOCK) {
+  for (int64_t top = 0; shared && top < distinct; top += BLOCK) {
     const int64_t height = std::min(BLOCK, distinct - top);
-    T* part = data<T>(block);
-    for (int64_t i = 0; i < height; i++) {
-      const float* exact = d_a + (top + i) * 3 * H;
-      for (int64_t j = 0; j < 3 * H; j++) d_input_bias[j] += exact[j], store(part + i * 3 * H + j, exact[j]);
-    }
-    add_outer(d_input_weight, data<T>(vectors) + top * width, part, height);
-    input_weight.multiply(part, height, data<float>(d_vectors) + top * width, false);
+    as_operands(d_a + top * 3 * H, height, data<T>(a_block));
+    through_input_products(data<T>(vectors) + top * width, data<T>(a_block), height, d_x + top * width);
   }
   std::copy_n(d_input_bias, 2 * H, d_bias);  // the two biases of r and of z have one gradient
 }
