@@ -33,6 +33,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'knreader.answers.asking.ask': ('answers/asking.html#ask', 'knreader/answers/asking.py')},
             'knreader.answers.choice': { 'knreader.answers.choice._answer': ('answers/choice.html#_answer', 'knreader/answers/choice.py'),
                                          'knreader.answers.choice._asked': ('answers/choice.html#_asked', 'knreader/answers/choice.py'),
+                                         'knreader.answers.choice._beyond_votes': ( 'answers/choice.html#_beyond_votes',
+                                                                                    'knreader/answers/choice.py'),
                                          'knreader.answers.choice._by_option': ( 'answers/choice.html#_by_option',
                                                                                  'knreader/answers/choice.py'),
                                          'knreader.answers.choice._capitalised': ( 'answers/choice.html#_capitalised',

@@ -19,7 +19,10 @@ from knreader.cloze.meanings import WEIGHTS, load_meanings
 from knreader.cloze.prepare import prepare
 from knreader.core.cache import digest
 from knreader.core.files import InputError
+from knreader.core.registry import load_reader
+from knreader.data.question_files import read_questions
 from knreader.experiments.shipped_votes import FILES
+from knreader.experiments.written_cases import read_cases
 
 STORY = "A fox came to the barn, where a hen slept. The dog woke, and the fox ran."
 QUESTION = "Next day the ___ laid an egg."
@@ -124,6 +127,15 @@ def test_a_vote_does_not_depend_on_the_rest_of_the_batch():
     together = matcher(comparer(rows))
     assert together.abs().max() > 0.1
     torch.testing.assert_close(together, torch.cat([matcher(comparer(row)) for row in rows[:, None]]))
+
+
+def test_a_case_is_scored_alike_alone_and_among_others():
+    "Some of these have a word that is unlike every word of their question."
+    cases = [one for one in read_questions(read_cases("development")) if one.has_blank]
+    reader = load_reader("fact-reader", "cloze", torch.device("cpu"))
+    for case, together in zip(cases, reader.predict(cases), strict=True):
+        [alone] = reader.predict([case])
+        assert alone.probabilities == pytest.approx(together.probabilities, abs=1e-5), case.id
 
 
 def test_a_trained_fact_reader_shares_the_baselines_run_and_can_be_asked():

@@ -182,6 +182,18 @@ def test_a_fact_that_names_no_option_leaves_a_guess_and_says_so():
     assert found.scores == {"yes": 0.5, "no": 0.5} and "the answer is a guess" in found._repr_html_()
 
 
+@needs_spacy
+def test_an_option_that_no_fact_can_name_is_pointed_out():
+    found = ask(None, "How many legs has a wug?", options=["six", "one"], kb=["A wug has one leg."])
+    assert [note for note in found.evidence["notes"] if "no fact can vote" in note and "'one'" in note]
+    assert not [note for note in found.evidence["notes"] if "'six'" in note]
+
+
+@needs_spacy
+def test_with_no_story_and_an_empty_list_of_facts_the_answer_is_called_a_guess():
+    assert "the answer is a guess" in ask(None, WHICH, options=OPTIONS, kb=[]).evidence["notes"][-1]
+
+
 def test_a_reader_without_votes_finds_the_facts_in_its_story():
     found = ask("Tom slept", WHICH, options=OPTIONS, kb=[("blicket", "CapableOf", "fly")], model="sliding-window")
     pasted, bare = (

@@ -25,7 +25,7 @@ from ..data.mctest import Choice, Story
 from ..data.text import Sentence, split_sentences, uncased
 from ..knowledge.facts import Fact
 from ..knowledge.listed import NO_FACTS
-from ..knowledge.options import facts_for_options, pasted
+from ..knowledge.options import content, facts_for_options, pasted, words_of
 from ..knowledge.sentences import as_written, fact_parts
 from ..mctest.baselines import pick
 from ..mctest.parsing import parse
@@ -158,6 +158,17 @@ def _open_book(reader: OpenBookAnswerer, asked: Question, kb: Path | None) -> tu
     return found.probabilities, {"attention": [], "sentence": None, "statements": statements} | evidence
 
 
+def _beyond_votes(options: Sequence[str]) -> list[str]:
+    "A warning for each option that has no content word of its own, as *one* or *vitamin A* has none."
+    lemmas = [content(words_of(option)) for option in options]
+    shared = set.intersection(*lemmas)
+    return [
+        f"Warning: no fact can vote for {option!r}, which has only small words, or words that every option has."
+        for option, own in zip(options, lemmas, strict=True)
+        if own == shared
+    ]
+
+
 def _answer(asked: Question, scores: Array, evidence: dict[str, Any]) -> Answer:
     best = asked.options[pick(scores, asked.options)]
     return Answer(best, dict(zip(asked.options, scores.tolist(), strict=True)), evidence)
@@ -188,9 +199,10 @@ def choose(
         counted = tally(put, scores, facts, reader.strength)
         scores, is_used = counted.probabilities(), bool(counted.fact_votes.any()) or counted.strength == 0
         evidence |= _votes(counted, facts, asked.options)
+        notes += _beyond_votes(asked.options) if facts else []
     elif facts:
         evidence |= _facts_in_story(reader, asked, facts, scores)
-    if table and not is_used:
+    if (table or not story.text) and not is_used:
         outcome = "the story decides" if story.text else "with no story, the answer is a guess"
         notes.append(f"Warning: no fact ties an option to the question, so {outcome}.")
     return _answer(asked, scores, evidence)

@@ -206,8 +206,9 @@ class Comparer:
 
         similar = self._cosines(asking, words, theirs)
         similar[lexicon.stem[words, None] == their_stems[asking]] = 1
-        best = (similar * their_rarity.astype(np.float32)[asking]).argmax(1)  # a match with a rare word says more
-        similarity, match = similar[np.arange(len(best)), best], theirs[asking, best]
+        telling = similar * their_rarity.astype(np.float32)[asking]  # a match with a rare word says more
+        best = np.where(theirs[asking] < 0, -np.inf, telling).argmax(1)  # never the padding, even if no word is alike
+        similarity, match = similar[np.arange(len(best)), best].clip(min=0), theirs[asking, best]
         we_deny, they_deny = self._facts.denied[tokens], self._questions.denied[their_tokens[asking, best]]
         against = np.where(we_deny, ~they_deny, they_deny & (similarity > LOOSE))
 

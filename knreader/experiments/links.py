@@ -61,11 +61,8 @@ def fitted_weights(features: Tensor, answer: Tensor) -> Tensor:
     return weights.detach()
 
 # %% ../../nbs/experiments/36_links.ipynb #47b4b5eb
-FACTS: dict[str, dict[str, Any]] = {
-    "ConceptNet": {},
-    "Rewired": {"control": "rewired"},
-    "Planted in 10% (oracle)": {"planted": 0.1},
-}
+_PLANTED = {f"Planted in {share:.0%} (oracle)": {"planted": share} for share in (0.1, 0.5)}
+FACTS: dict[str, dict[str, Any]] = {"ConceptNet": {}, "Rewired": {"control": "rewired"}} | _PLANTED
 
 
 def measure_links(readers: Mapping[int, Trained], preset: str, data: str, test: bool) -> dict[str, Any]:
@@ -92,7 +89,8 @@ def measure_links(readers: Mapping[int, Trained], preset: str, data: str, test: 
         right[label] = np.stack(each)
 
     asked, source = loaded[scored]
-    pairs = [(label, "AS Reader") for label in FACTS] + [("ConceptNet", "Rewired")]
+    pairs = [("ConceptNet", "AS Reader"), ("Rewired", "AS Reader"), ("ConceptNet", "Rewired")]
+    pairs += [(label, "ConceptNet") for label in _PLANTED]
     gains = [
         [*pair, vars(estimate(1.0 * right[pair[0]] - right[pair[1]], asked.book, asked.position))] for pair in pairs
     ]
@@ -108,7 +106,7 @@ def links_table(measured: dict[str, Any]) -> Table:
         {"Links from": ours, "Against": other, "Seeds": len(gain.each)} | with_margin("Gain", gain)
         for (ours, other), gain in gains.items()
     ]
-    rows[0]["Links are worth a point"] = verdict(real, 1, len(gains))
+    rows[0]["Links help"] = verdict(real, 1, len(gains))
     note = f"Points of CN {SPLIT_NAMES[measured['split']].lower()} accuracy, paired. {verdict_note(len(gains))}"
     note += f" The weights are fitted on validation. Preset {measured['preset']},"
     note += " {questions} questions and {facts} facts.".format(**measured["kinds"])

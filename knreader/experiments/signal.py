@@ -35,13 +35,22 @@ def planted_condition(reader: str, share: float, control: str = "none") -> Condi
 
 
 _ROWS = [(share, "none") for share in SHARES] + [(1, "rewired")]
-_CONDITIONS = [planted_condition(reader, *row) for reader in READERS for row in _ROWS]
+_ALONE = Condition("fact-reader, 100% planted, alone", "CN", {"model": "fact-reader", "planted": 1, "facts": 0})
+_ALONE = replace(_ALONE, against=replace(_ALONE, label=BASELINE.label, view="story"))
+_CONDITIONS = [planted_condition(reader, *row) for reader in READERS for row in _ROWS] + [_ALONE]
 
 # %% ../../nbs/experiments/37_signal.ipynb #dbf6ad68
+_CONTROLS = {
+    planted_condition(reader, share).label: planted_condition(reader, *((1, "rewired") if share == 1 else (0,)))
+    for reader in READERS
+    for share in SHARES[1:]
+} | {_ALONE.label: _ALONE.against}
+_COMPARISONS = 2 * len(_CONTROLS)
+
+
 def _note(results: Results) -> str:
     note = "Oracle runs: the planted facts are made from the answers. Gains are over the AS Reader, paired."
-    note += f" {verdict_note(len(_CONDITIONS))} {interval_note(results, _CONDITIONS)}"
-    return f"{note} {source_note(results, _CONDITIONS)}"
+    return f"{note} {interval_note(results, _CONDITIONS)} {source_note(results, _CONDITIONS)}"
 
 
 def planted_table(results: Results) -> Table:
@@ -51,13 +60,18 @@ def planted_table(results: Results) -> Table:
         accuracy, gain = results.accuracy(condition, split), results.gain(condition, condition.against, split)
         row: dict[str, Any] = {"Reader": condition.label, "Seeds": len(gain.each) if gain else 0}
         row |= with_margin(SPLIT_NAMES[split], accuracy) | with_margin("Gain", gain)
-        if accuracy and gain and condition.settings["planted"] and condition.settings["control"] == "none":
-            possible = condition.settings["planted"] * (100 - accuracy.mean + gain.mean)
-            row["Recovered"] = 100 * gain.mean / possible if possible else None
-            row["It finds the fact"] = verdict([gain], possible / 2, len(_CONDITIONS))
+        control = _CONTROLS.get(condition.label)
+        if accuracy and control and (over := results.gain(condition, control, split)):
+            possible = condition.settings["planted"] * (100 - accuracy.mean + over.mean)
+            row |= with_margin("Over its control", over)
+            row["Recovered"] = 100 * over.mean / possible if possible else None
+            row["It finds some"] = verdict([gain, over], possible / 2, _COMPARISONS)
         rows.append(row)
-    note = f"CN accuracy in %. Recovered is the gain as a % of the most that the planted facts allow. {_note(results)}"
-    return Table("planted", "Planted facts (oracle)", rows, note, formats={"Gain": GAIN, "Recovered": "z.0f"})
+    note = "CN accuracy in %. A control has nothing planted, or at 100% has spoiled facts. Alone is without ConceptNet."
+    note += " Recovered is the gain over the control, as a % of the most that the planted facts allow."
+    note += f" {verdict_note(_COMPARISONS)} {_note(results)}"
+    formats = {"Gain": GAIN, "Over its control": GAIN, "Recovered": "z.0f"}
+    return Table("planted", "Planted facts (oracle)", rows, note, formats=formats)
 
 
 def planted_plot(results: Results) -> Plot:
@@ -74,6 +88,8 @@ def planted_plot(results: Results) -> Plot:
             conditions = [planted_condition(reader, share) for share in SHARES]
             gains = [results.gain(condition, condition.against, split) for condition in conditions]
             draw_curve(axis, gains, reader, colour, len(_CONDITIONS), shift=0.04 * colour)
+        alone = [None] * (len(SHARES) - 1) + [results.gain(_ALONE, _ALONE.against, split)]
+        draw_curve(axis, alone, "fact-reader, without ConceptNet", len(READERS), len(_CONDITIONS), shift=0.08)
         axis.set_xticks(range(len(SHARES)), [f"{share:.0%}" for share in SHARES])
         axis.set(
             xlabel="Questions with a planted fact", ylabel=f"Gain in {SPLIT_NAMES[split].lower()} accuracy (points)"
