@@ -65,10 +65,11 @@ def planted_table(results: Results) -> Table:
             possible = condition.settings["planted"] * (100 - accuracy.mean + over.mean)
             row |= with_margin("Over its control", over)
             row["Recovered"] = 100 * over.mean / possible if possible else None
-            row["It finds some"] = verdict([gain, over], possible / 2, _COMPARISONS)
+            row["Verdict"] = verdict([gain, over], possible / 2, _COMPARISONS)
         rows.append(row)
     note = "CN accuracy in %. A control has nothing planted, or at 100% has spoiled facts. Alone is without ConceptNet."
     note += " Recovered is the gain over the control, as a % of the most that the planted facts allow."
+    note += " The claim holds if some gain is sure. If not, it does not hold once a half is ruled out."
     note += f" {verdict_note(_COMPARISONS)} {_note(results)}"
     formats = {"Gain": GAIN, "Over its control": GAIN, "Recovered": "z.0f"}
     return Table("planted", "Planted facts (oracle)", rows, note, formats=formats)
