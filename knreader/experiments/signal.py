@@ -88,9 +88,9 @@ def planted_plot(results: Results) -> Plot:
         for colour, reader in enumerate(READERS):
             conditions = [planted_condition(reader, share) for share in SHARES]
             gains = [results.gain(condition, condition.against, split) for condition in conditions]
-            draw_curve(axis, gains, reader, colour, len(_CONDITIONS), shift=0.04 * colour)
+            draw_curve(axis, gains, reader, colour, shift=0.04 * colour)
         alone = [None] * (len(SHARES) - 1) + [results.gain(_ALONE, _ALONE.against, split)]
-        draw_curve(axis, alone, "fact-reader, without ConceptNet", len(READERS), len(_CONDITIONS), shift=0.08)
+        draw_curve(axis, alone, "fact-reader, without ConceptNet", len(READERS), shift=0.08)
         axis.set_xticks(range(len(SHARES)), [f"{share:.0%}" for share in SHARES])
         axis.set(
             xlabel="Questions with a planted fact", ylabel=f"Gain in {SPLIT_NAMES[split].lower()} accuracy (points)"
