@@ -25,7 +25,7 @@ from ..data.mctest import Choice, Story
 from ..data.text import Sentence, split_sentences, uncased
 from ..knowledge.facts import Fact
 from ..knowledge.listed import NO_FACTS
-from ..knowledge.options import content, facts_for_options, pasted, words_of
+from ..knowledge.options import content, facts_for_options, options_in, pasted, words_of
 from ..knowledge.sentences import as_written, fact_parts
 from ..mctest.baselines import pick
 from ..mctest.parsing import parse
@@ -161,11 +161,10 @@ def _open_book(reader: OpenBookAnswerer, asked: Question, kb: Path | None) -> tu
 def _beyond_votes(options: Sequence[str]) -> list[str]:
     "A warning for each option that has no content word of its own, as *one* or *vitamin A* has none."
     lemmas = [content(words_of(option)) for option in options]
-    shared = set.intersection(*lemmas)
     return [
         f"Warning: no fact can vote for {option!r}, which has only small words, or words that every option has."
         for option, own in zip(options, lemmas, strict=True)
-        if own == shared
+        if not options_in(own, lemmas)
     ]
 
 
