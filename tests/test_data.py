@@ -11,18 +11,21 @@ from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from knreader.cloze.config import configure
 from knreader.cloze.prepare import provenance
 from knreader.core.cache import digest
-from knreader.data import download
-from knreader.data.cbt import write_cbt
+from knreader.core.files import InputError
+from knreader.data import download, fetching
+from knreader.data.cbt import read_cbt, write_cbt
 from knreader.data.datasets import data_sets
 from knreader.data.download import ARCHIVES, MIRRORS, Archive
-from knreader.data.sources import SAMPLE, book_files
+from knreader.data.sources import SAMPLE, book_files, vector_source
 from knreader.data.splits import questions_from_books
+from knreader.runs.workspace import possible
 
 
 def imitate_cbt(path):
@@ -179,6 +182,83 @@ def test_archives_fetched_by_hand_are_used_where_they_lie(cli, served):
     assert cli("data", "download")[::2] == (0, "")
     record = json.loads(cli("train", "--preset", "smoke", "--budget", 32, "--json").out)
     assert record["data"]["kind"] == "official" and sorted(Path("data").rglob("*")) == before
+
+
+@pytest.mark.parametrize("end", [b"", b"another digest"])
+def test_an_archive_in_the_sets_own_folder_is_used_and_kept(cli, served, end):
+    (path := Path("data/glove/glove.6B.zip")).parent.mkdir()
+    path.write_bytes(content := (served / path.name).read_bytes() + end)
+    done = cli("data", "download", "glove")
+    assert done.status == 0 and "To fetch" not in done.err and ("published digest" in done.err) == bool(end)
+    assert path.read_bytes() == content
+
+
+def test_an_archive_with_part_of_a_set_is_kept_and_the_set_is_fetched(cli):
+    (path := Path("data/cbt/cbt.tar.gz")).parent.mkdir()
+    with tarfile.open(path, "w:gz") as tar:
+        tar.addfile(tarfile.TarInfo("LICENSE.txt"), io.BytesIO())
+    content = path.read_bytes()
+    assert cli("data", "download").status == 0 and kinds(cli) == {"official"}
+    assert path.read_bytes() == content and list(Path("data").rglob("*.tar.gz")) == [path]
+
+
+def test_an_interrupted_unpacking_goes_on_with_no_new_download(cli, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(download, "write_text", Mock(side_effect=InputError("the disk is full")))
+        assert cli("data", "download", "glove").status == 2
+    done = cli("data", "download", "glove")
+    assert done.status == 0 and "Downloading" not in done.err
+    assert sorted(path.name for path in Path("data/glove").iterdir()) == ["downloaded.txt", "glove.6B.100d.txt"]
+
+
+def test_a_cut_off_dump_that_was_fetched_by_hand_is_named_with_a_remedy(cli, served):
+    name = ARCHIVES["conceptnet"].file
+    Path("data", name).write_bytes((served / name).read_bytes()[:-40])
+    err = cli("data", "download", "conceptnet").err
+    assert f"{name} does not match the published digest" in err and "delete it" in err
+
+
+def test_a_damaged_copy_in_the_cache_is_unpacked_again(cli, served):
+    (served / "glove.6B.zip").rename("data/glove.6B.zip")
+    [path] = vector_source().paths
+    whole = path.read_bytes()
+    path.write_bytes(whole.splitlines(keepends=True)[0])
+    fetching._unpacked.cache_clear()  # as in a new process
+    assert vector_source().paths[0].read_bytes() == whole
+
+
+def test_a_setting_of_the_builder_is_ruled_out_by_an_official_file(cli):
+    cli("data", "download")
+    usual, rare = (configure("smoke", task="NE", entities=entities) for entities in ("names", "rare"))
+    assert possible([usual, rare]) == [usual]
+    done = cli("train", "--preset", "smoke", "--task", "NE", "--entities", "rare")
+    assert done.status == 2 and "built from books" in done.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda lines: [*lines[:5], "6 ", *lines[6:]],
+        lambda lines: [*lines[:5], lines[5] + "\tand more", *lines[6:]],
+        lambda lines: lines[1:],
+        lambda lines: lines[:5] + lines[6:],
+        lambda lines: lines[:-1],
+        lambda lines: [*lines[:-1], lines[-1].partition("\t")[0]],
+        lambda lines: [*lines[:-1], lines[-1].replace("\t", " ")],
+        lambda lines: [*lines[:-1], lines[-1].replace("XXXXX", "it")],
+    ],
+)
+def test_each_kind_of_flaw_costs_one_question(cli, spoil):
+    cli("data", "download", "cbt")
+    path = Path("data/cbt/cbtest_CN_train.txt")
+    texts, whole = path.read_text().split("\n\n"), [one.question for one in read_cbt(path)]
+    for n in (0, 7):
+        texts[n] = "\n".join(spoil(texts[n].splitlines()))
+    path.write_text("\n\n".join(texts))
+    flaws = []
+    assert [one.question for one in read_cbt(path, flaws)] == whole[1:7] + whole[8:] and len(flaws) == 2
+    with pytest.raises(InputError, match="line"):
+        list(read_cbt(path))
 
 
 def test_a_damaged_archive_is_named_and_fetched_again(cli, served):

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from knreader.data.sources import SAMPLE
 from knreader.data.text import tokenize
 from knreader.experiments.pretrained import ALL_THREE
 from knreader.pretrained.language import LANGUAGE_MODEL
+from knreader.pretrained.models import REVISIONS, load_model
 from knreader.stats.results import load_results
 
 STORY = "A fox came to the barn, where a hen slept. The dog woke, and chased the fox."
@@ -70,6 +72,21 @@ def test_a_tuned_cross_encoder_is_used_by_its_folder(cli):
     product = softmax(odds + np.log(list(small.scores.values())) + np.log(whole))
     assert list(both.scores.values()) == pytest.approx(product, abs=1e-5) and "whole story" in str(both)
     assert "chased" in both.evidence["statements"][1]["premise"] and "The cross-encoder" in str(both)
+
+
+@pytest.mark.parametrize("name", REVISIONS)
+def test_a_hub_model_is_asked_for_at_its_pinned_revision(name):
+    with (
+        patch("transformers.AutoModel.from_pretrained") as model,
+        patch("transformers.AutoTokenizer.from_pretrained") as tokenizer,
+    ):
+        load_model(name, "embedding", torch.device("cpu"))
+    assert model.call_args.kwargs["revision"] == tokenizer.call_args.kwargs["revision"] == REVISIONS[name]
+
+
+def test_hub_models_are_loaded_in_one_place():
+    loaders = [path.name for path in (ROOT / "knreader").rglob("*.py") if "from_pretrained" in path.read_text("utf-8")]
+    assert loaders == ["models.py"]
 
 
 @downloads

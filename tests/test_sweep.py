@@ -7,7 +7,7 @@ import subprocess
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from conftest import shell
@@ -100,11 +100,24 @@ def test_an_empty_grid_is_not_passed_over(cli):
     assert cli("sweep", "plan.toml").refused("plan.toml", "hidden is empty")
 
 
-def test_workers_are_counted_and_checked_by_their_memory(monkeypatch, capsys):
+def test_workers_are_counted_by_the_memory(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.setattr(sweeps, "MEMORY_LIMIT", 16 * 10**9)
     assert sweeps._default_workers("cpu") == 8
-    for limit, warned in {10**9: True, 4 * 10**9: False, 0: False}.items():
-        info = {"workers": {"one": {"memory_limit": limit}}}
-        sweeps._warn_of_low_memory(SimpleNamespace(scheduler_info=lambda n_workers, info=info: info))
-        assert ("--memory-limit 0" in capsys.readouterr().err) == warned
+
+
+@pytest.mark.parametrize(("limit", "warnings"), [(10**9, 1), (4 * 10**9, 0), (0, 0)])
+def test_a_worker_with_little_memory_is_warned_of_when_it_joins(monkeypatch, capsys, limit, warnings):
+    workers = {}
+
+    def ready():
+        "Each time that the sweep looks, another worker has joined."
+        workers[len(workers)] = {"memory_limit": limit}
+        if len(workers) > 3:
+            raise TimeoutError
+
+    client = Mock(nthreads=lambda: workers, scheduler_info=lambda n_workers: {"workers": workers})
+    monkeypatch.setattr(sweeps, "as_completed", lambda: Mock(has_ready=ready))
+    with pytest.raises(TimeoutError):
+        next(sweeps._outcomes(client, Workspace(Path()), {"run": configure("smoke")}, remote=True))
+    assert capsys.readouterr().err.count("--memory-limit 0") == warnings

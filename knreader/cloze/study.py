@@ -18,7 +18,7 @@ from .checkpoints import Trained, load_checkpoint, save_checkpoint
 from .config import Config, configure
 from .dataset import Dataset, borrowed
 from .own_questions import unpacked
-from .prepare import prepare, provenance
+from .prepare import prepare, provenance, ruled_out
 from .scoring import correctness, probabilities
 from .training import Progress, fit, precision_of
 from ..core.answering import Prediction, Question
@@ -98,4 +98,6 @@ def _predict(run: Run, split: str) -> list[tuple[Question, Prediction]]:
     return [(question, Prediction(int(row.argmax()), row[: len(question.options)])) for question, row in pairs]
 
 
-CLOZE = Study("cloze", Config, configure, provenance, _train, _score, resamples="passages", predict=_predict)
+CLOZE = Study(
+    "cloze", Config, configure, provenance, _train, _score, resamples="passages", predict=_predict, lacking=ruled_out
+)

@@ -80,15 +80,32 @@ def _doubt_the_end(place: str, before: int) -> None:
     say(f"Warning: {place} has no line end and fewer candidates than the others. It is read as it is.")
 
 
+def _note_flaw(message: str, line: str, flaws: list[str] | None) -> None:
+    if flaws is None:
+        raise InputError(message)
+    if not line.endswith("\n"):
+        raise InputError(f"{message}; is the file cut off?")
+    flaws.append(message)
+
+
 def read_cbt(path: Path, flaws: list[str] | None = None) -> Iterator[Cloze]:
     "The questions of a CBT file, one at a time."
     story: list[Sentence] = []
     count = usual = 0
+    skipping = False  # the rest of a flawed question
     for number, line in read_lines(path):
         place = f"{path}, line {number}"
-        if not (match := _LINE.match(line)) or int(match[1]) != len(story) + 1:
-            raise InputError(f"{place}: expected a line that starts with {len(story) + 1}, as in CBT's format")
-        fields = [field.strip() for field in match[2].split("\t") if field.strip()]
+        match = _LINE.match(line)
+        numbered, text = (int(match[1]), match[2]) if match else (0, "")
+        if numbered != len(story) + 1:
+            if not skipping:
+                expected = f"expected a line that starts with {len(story) + 1}, as in CBT's format"
+                _note_flaw(f"{place}: {expected}", line, flaws)
+            story, skipping = [], BLANK not in line
+            if numbered != 1:
+                continue
+        skipping = False
+        fields = [field.strip() for field in text.split("\t") if field.strip()]
         if len(fields) == 1 and not ("|" in line and BLANK in line):
             story.append(tuple(fields[0].split()))
             continue
@@ -101,15 +118,14 @@ def read_cbt(path: Path, flaws: list[str] | None = None) -> Iterator[Cloze]:
             too_many = len(cloze.candidates) > MAX_CANDIDATES
             cause = f"more than the limit of {MAX_CANDIDATES} candidates" if too_many else flaw(cloze)
         story = []
-        if not cause:
+        if cause:
+            _note_flaw(f"{place}: {cause}", line, flaws)
+            skipping = BLANK not in line
+        else:
             yield cloze
             count, usual = count + 1, min(usual or MAX_CANDIDATES, len(cloze.candidates))
-        elif flaws is None or len(fields) < 2:
-            raise InputError(f"{place}: {cause}")
-        elif not line.endswith("\n"):
-            raise InputError(f"{place}: {cause}; is the file cut off?")
-        else:
-            flaws.append(f"{place}: {cause}")
+    if flaws and not count:
+        raise InputError(flaws[0])
     if flaws and len(flaws) > _MOST_FLAWED * (count + len(flaws)):
         raise InputError(f"{flaws[0]}. In all {len(flaws):,} questions are flawed, which is too many to skip")
     if story:

@@ -13,10 +13,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from ..core.cache import cache_folder, digest, lock
-from ..core.files import InputError
+from ..core.files import InputError, write_text
 from ..core.progress import say
 from .datasets import data_sets
-from .download import ARCHIVES, Archive, copies_of, download, listed, sha256_of, unpack_all
+from .download import ARCHIVES, Archive, download, download_path, is_published, listed, unpack_all
 from .sources import archives_at_hand, data_folder
 
 # %% ../../nbs/data/18_fetching.ipynb #9c232c67
@@ -25,16 +25,30 @@ def _fetched_by_hand(archive: Archive) -> list[Path]:
     return [path for path in archives_at_hand() if archive.members and path.name.lower().startswith(stem)]
 
 
+def _check_digest(path: Path, archive: Archive) -> None:
+    if not is_published(path, archive):
+        remedy = "to get the published file, delete it and run `knreader data download`"
+        say(f"Warning: {path} does not match the published digest. It is used as it is; {remedy}.")
+
+
+def _sizes(folder: Path) -> bytes:
+    return repr([path.stat().st_size for path in listed(folder)]).encode()
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / "sizes").is_file() and (folder / "sizes").read_bytes() == _sizes(folder)
+
+
 @lru_cache(maxsize=32)  # so that a bad archive is tried and named only once
 def _unpacked(path: Path, archive: Archive, folder: Path) -> Path | None:
     try:
-        if not listed(folder):
+        if not _is_whole(folder):
             with lock(folder):
-                if not listed(folder):  # another process may have done it meanwhile
+                if not _is_whole(folder):  # another process may have done it meanwhile
                     say(f"Unpacking {path}. This is done once.")
                     unpack_all(path, archive, folder)
-                    if sha256_of(path) not in [copy.sha256 for copy in copies_of(archive)]:
-                        say(f"Warning: {path} does not match the published digest. It is used as it is.")
+                    write_text(folder / "sizes", _sizes(folder).decode())
+                    _check_digest(path, archive)
     except InputError as error:
         say(f"Warning: leaving out {error}")
         return None
@@ -58,11 +72,9 @@ def unpacked_folders(pattern: str) -> Iterator[Path]:
 # %% ../../nbs/data/18_fetching.ipynb #2e9f461c
 def _at_hand(name: str) -> list[Path]:
     "A data set's files, if nothing has to be fetched."
-    archive, folder = ARCHIVES[name], data_folder() / name
-    if (folder / archive.file).exists() or (folder / "downloaded.txt").exists():  # ours, but perhaps unfinished
-        return listed(folder)
-    for unpacked in _unpacked_copies(archive):
-        return listed(unpacked)
+    folder = data_folder() / name
+    if download_path(name, ARCHIVES[name]).exists() or (folder / "downloaded.txt").exists():
+        return listed(folder)  # ours, but perhaps unfinished
     with suppress(InputError):
         parts = [finder() for finder in data_sets()[name].parts.values()]
         if all(part.kind == "official" for part in parts):
@@ -79,6 +91,10 @@ def download_all(names: Iterable[str]) -> dict[str, list[Path]]:
     "The files of some data sets, fetched if need be."
     wanted, missing = set(names), []
     files = {name: _at_hand(name) for name in data_sets() if name in wanted and name in ARCHIVES}
+    for name, paths in files.items():
+        for path in paths:
+            if path.name == ARCHIVES[name].file:  # ConceptNet's, which is never unpacked
+                _check_digest(path, ARCHIVES[name])
     if lacking := [name for name in files if not files[name]]:
         say(f"To fetch: {', '.join(lacking)}; {_size(lacking)} in all.")
     for name in lacking:

@@ -127,7 +127,7 @@ def load_tuned(path: Path, device: torch.device) -> CrossEncoder:
     with opened(path, "judge", TUNED_VERSION, "a multiple-choice reader") as (header, arrays):
         cross_encoder = CrossEncoder(stored_choice(header["config"]), device)
         if cross_encoder.origin != header["origin"]:
-            raise InputError(f"{cross_encoder.config.encoder} has changed since this was tuned")
+            raise InputError(f"{cross_encoder.config.encoder} has changed since this was tuned; train it again")
         cross_encoder.tuned.load_state_dict(as_tensors(group(arrays, "tuned")))
     return cross_encoder
 

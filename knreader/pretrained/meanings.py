@@ -22,6 +22,7 @@ from ..core.cache import Array
 from ..data.lemmas import is_stop_word, lemma
 from ..data.vectors import Vectors
 from ..knowledge.facts import Facts
+from .models import load_model
 
 # %% ../../nbs/pretrained/20_meanings.ipynb #8a6860b0
 WORDS, WIDTH = 34_000, 192
@@ -65,10 +66,7 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 @torch.no_grad()
 def encoded(words: list[str]) -> Array:
     "The sentence encoder's vector for each word."
-    import transformers
-
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(ENCODER)
-    model = transformers.AutoModel.from_pretrained(ENCODER, use_safetensors=True).eval()
+    tokenizer, model = load_model(ENCODER, "embedding", torch.device("cpu"))
     found = []
     for start in range(0, len(words), 256):
         tokens = tokenizer(words[start : start + 256], padding=True, return_tensors="pt")

@@ -112,11 +112,13 @@ def _default_workers(device: str) -> int:
     return 1 if pick_device(device).type == "cuda" else max(1, min(cores, MEMORY_LIMIT // _RUN_MEMORY))
 
 
-def _warn_of_low_memory(client: Client) -> None:
+def _warn_of_low_memory(client: Client) -> bool:
+    "Whether there was a worker to warn of."
     limits = [worker["memory_limit"] for worker in client.scheduler_info(n_workers=-1)["workers"].values()]
     if low := [limit for limit in limits if limit and limit < _RUN_MEMORY]:
         cause = f"Dask allows {len(low)} of the workers as little as {min(low) / 1e9:.1f} GB, and a run may take 2"
         say(f"Warning: {cause}. Start fewer workers, each with --memory-limit 0.")
+    return bool(low)
 
 # %% ../../nbs/runs/05_sweeps.ipynb #db568336
 def _outcomes(
@@ -125,8 +127,12 @@ def _outcomes(
     waiting = list(runs)
     running = as_completed()
     names = dict[Any, str]()
+    known, warned = set[str](), False
     while waiting or names:
-        while waiting and len(names) < max(1, len(client.nthreads())):
+        workers = set(client.nthreads())
+        if workers - known and not warned:
+            known, warned = workers, _warn_of_low_memory(client)
+        while waiting and len(names) < max(1, len(workers)):
             name = waiting.pop(0)
             future = client.submit(_work, workspace, runs[name], remote, _pickled_reader(runs[name]), pure=False)
             names[future] = name
@@ -147,7 +153,6 @@ def sweep(plan: Plan, workspace: Workspace, scheduler: str | None = None, worker
         with _connect(scheduler, min(workers or _default_workers(workspace.device), len(runs))) as client:
             if not client.nthreads():
                 say("Waiting for a worker to join the scheduler.")
-            _warn_of_low_memory(client)
             started = time.monotonic()
             for done, (name, future) in enumerate(_outcomes(client, workspace, runs, bool(scheduler)), 1):
                 try:
