@@ -1,14 +1,25 @@
 """The pack for a GPU box, run where torch, numpy and safetensors are the only libraries."""
 
 import json
+import os
+import shutil
+import signal
 import sys
+import zipfile
+from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 
+import pytest
+import torch
 from conftest import shell
 from packaging.requirements import Requirement
 
+from knreader.core.devices import machine
+from knreader.core.files import InputError, write_json
+from knreader.deploy import gpu_runner
 from knreader.deploy.archive import publish_archive
+from knreader.deploy.checks import checks_for
 from knreader.experiments.paper import BASELINE, HEADLINE, REWIRED
 from knreader.runs.records import read_record
 
@@ -38,11 +49,15 @@ def test_it_runs_to_the_end_in_slices(cli, tmp_path, monkeypatch):
     assert [one.status for one in slices] == [3, 3, 0], slices
     assert "Passed" in slices[0].err and "Passed" not in slices[1].err and "Resuming" in slices[2].err
 
-    Path("other.toml").write_text('preset = "smoke"\n[[runs]]\nfacts = 20')
-    refused = shell(*command, "--plan", "other.toml")
-    assert refused.status == 2 and "no data for a run" in refused.err
+    for plan, cause in {"[[runs]]\nfacts = 20": "no data for a run", 'experiments = ["facts"]': "[[runs]]"}.items():
+        Path("other.toml").write_text(f'preset = "smoke"\n{plan}')
+        refused = shell(*command, "--plan", "other.toml")
+        assert refused.status == 2 and cause in refused.err and "Traceback" not in refused.err
 
-    publish_archive(Path("knreader-pack/out/results.zip"), home := tmp_path / "home")
+    with pytest.raises(InputError, match="made on the sample"):
+        publish_archive(archive := Path("knreader-pack/out/results.zip"), home := tmp_path / "home")
+    assert not home.exists()
+    shutil.unpack_archive(archive, home)
     assert json.loads((home / "results/measured/speed_cpu.json").read_text())["bigru"]["ours_s"] > 0
     records = {record.name: record for record in map(read_record, home.glob("results/*.json"))}
     headline = {rows[task].config("smoke") for rows in (BASELINE, HEADLINE, REWIRED) for task in ("CN", "NE")}
@@ -50,3 +65,36 @@ def test_it_runs_to_the_end_in_slices(cli, tmp_path, monkeypatch):
     there = records[trained_here["name"]]
     assert there.data["fingerprint"] == trained_here["data"]["fingerprint"]
     assert there.training["curve"] == trained_here["training"]["curve"]
+
+
+def test_it_goes_on_in_the_folder_of_the_first_release_and_archives_each_run(cli, monkeypatch):
+    cli("pack", "-o", "pack.tar.xz")
+    shutil.unpack_archive("pack.tar.xz")
+    cpu, out = torch.device("cpu"), Path("knreader-pack/out")
+    passed = [check.__name__ for check in checks_for(cpu)]
+    write_json(out / "checks.json", {"version": 1, "machine": machine(cpu), "passed": passed})
+    write_json(out / "results/measured/speed_cpu.json", {})
+    run = partial(gpu_runner.main, out.parent)
+    assert run(["--device", "cpu", "--seeds", "0"]) == 0 and not (out / "runs").exists()
+
+    archived, complete = [], gpu_runner.complete
+
+    def watched(*arguments):
+        with zipfile.ZipFile(out / "results.zip") as archive:
+            archived.append(sum("smoke" in name for name in archive.namelist()))
+        return complete(*arguments)
+
+    monkeypatch.setattr(gpu_runner, "complete", watched)
+    Path("two.toml").write_text('preset = "smoke"\n[[runs]]\nbudget = 32\nseed = [1, 2]')
+    assert run(["--device", "cpu", "--plan", "two.toml"]) == 0 and archived == [0, 1]
+
+
+def killed_unless_in(process, run, is_first):
+    if os.getpid() != process:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return f"{run} done"
+
+
+def test_after_a_killed_worker_fewer_go_on(capsys):
+    assert gpu_runner._train(partial(killed_unless_in, os.getpid()), ["a", "b"], 2) == ["a done", "b done"]
+    assert "Going on with 1 at a time" in capsys.readouterr().err

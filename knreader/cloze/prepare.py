@@ -167,7 +167,7 @@ def thinned(split: Split, share: float, seed: int) -> Split:
     rows = np.sort(training_order(split.questions.story, seed, 0)[: max(1, round(share * len(split)))])
     return Split(split.questions.take(rows), split.facts, split.memory[rows])
 
-# %% ../../nbs/cloze/03_prepare.ipynb #0d02ce30
+# %% ../../nbs/cloze/03_prepare.ipynb #d64afb5f
 def _tasks(config: Config) -> list[str]:
     return ["CN", "NE"] if config.task == "both" else [config.task]
 
@@ -208,7 +208,7 @@ def _split(config: Config, name: str, table: Path | None) -> Split:
     questions = reduce(join_questions, each)
     return with_facts(questions, table, config, keep=data != "sample", whole=bool(config.kb))
 
-
+# %% ../../nbs/cloze/03_prepare.ipynb #6b0faa82
 def _departures(config: Config) -> dict[str, int]:
     "How the training questions differ from what was asked for. Only those that are read from a file can."
     if config.questions:

@@ -10,8 +10,9 @@ import argparse
 import json
 import multiprocessing
 import time
+import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,41 +26,61 @@ from ..core.devices import machine, pick_device
 from ..core.files import InputError, read_text, write_json
 from ..core.progress import say
 from ..core.settings import Settings
-from .archive import write_archive
+from .archive import disqualifying, write_archive
 from .checks import checks_for
 from .packed_data import PackedData
 from ..experiments.plans import read_plan
+from ..runs.conditions import Plan
 from ..runs.lifecycle import complete, finished
 from ..runs.records import run_name, write_record
 
 # %% ../../nbs/deploy/02_gpu_runner.ipynb #690623e6
-def _check(checks: Sequence[Callable[[torch.device], None]], out: Path, device: torch.device) -> None:
-    passed, failed = [], {}
-    for check in checks:
+def _failure(what: str, error: Exception) -> str:
+    "Say what failed and where, and return the cause."
+    say(f"FAILED: {what}\n{error if isinstance(error, InputError) else traceback.format_exc()}")
+    return f"{type(error).__name__}: {error}"
+
+
+def _passed_before(out: Path, device: torch.device) -> list[str]:
+    if not (out / "checks.json").exists():
+        return []
+    noted = json.loads(read_text(out / "checks.json"))
+    if noted["machine"]["device"] == machine(device)["device"]:
+        return list(noted["passed"])
+    if disqualifying(noted.get("failed", ())):
+        raise InputError(f"{out} holds the work of a device that failed a check; give another folder as --out")
+    return []
+
+
+def _check(checks: Sequence[Callable[[torch.device], None]], out: Path, device: torch.device) -> list[str]:
+    "Do the checks that this device has not passed yet, and return those that fail."
+    passed, failed = _passed_before(out, device), {}
+    for check in [check for check in checks if check.__name__ not in passed]:
         try:
             check(device)
         except Exception as error:
-            failed[check.__name__] = str(error)
-            say(f"FAILED: {check.__doc__}\n{error}")
+            failed[check.__name__] = _failure(str(check.__doc__), error)
         else:
             passed.append(check.__name__)
             say(f"Passed: {check.__doc__}")
     write_json(out / "checks.json", {"version": 1, "machine": machine(device), "passed": passed, "failed": failed})
+    return list(failed)
 
 # %% ../../nbs/deploy/02_gpu_runner.ipynb #9de868be
 def _measure(data: PackedData, out: Path, device: torch.device, quick: bool, halfway: float) -> list[str]:
     "Check and time the device, if that is still to do, and return what has failed."
-    if unchecked := not (out / "checks.json").exists():
-        _check(checks_for(device), out, device)
-    failed = list(json.loads(read_text(out / "checks.json"))["failed"])
-    if not (speed := out / "results" / "measured" / f"speed_{device.type}.json").exists():
+    unchecked = not (out / "checks.json").exists()
+    failed = _check(checks_for(device), out, device)
+    speed = out / "results" / "measured" / f"speed_{device.type}.json"
+    if not speed.exists() or (not quick and json.loads(read_text(speed))["data"] == "synthetic"):  # a sample pack's
         if unchecked and time.monotonic() > halfway:
             raise Paused("Paused after the checks.")
         try:
             write_json(speed, bench(None if quick else (data.dataset(configure("paper")), None), device, quick=quick))
         except Exception as error:
             failed.append("the benchmark")
-            say(f"FAILED: the benchmark\n{error}")
+            _failure("the benchmark", error)
+    write_archive(out)
     return failed
 
 # %% ../../nbs/deploy/02_gpu_runner.ipynb #5a846b95
@@ -89,9 +110,10 @@ class _Worker:
         except Paused:
             return "paused"
         except Exception as error:
-            say(f"FAILED: {self.record_path(config).stem}\n{error}")
+            _failure(self.record_path(config).stem, error)
             return "failed"
         write_record(self.record_path(config), record)
+        write_archive(self.out)
         return "done"
 
 
@@ -101,8 +123,19 @@ def _train(worker: _Worker, runs: list[Settings], workers: int) -> list[str]:
         return list(map(worker, runs, first))
     share_cores = partial(torch.set_num_threads, max(1, torch.get_num_threads() // workers))
     context = multiprocessing.get_context("spawn")  # CUDA can't be used in a forked process
-    with ProcessPoolExecutor(workers, context, share_cores) as pool:
-        return list(pool.map(worker, runs, first))
+    try:
+        with ProcessPoolExecutor(workers, context, share_cores) as pool:
+            return list(pool.map(worker, runs, first))
+    except BrokenExecutor:
+        say(f"A worker was killed, perhaps for lack of memory. Going on with {workers // 2} at a time.")
+        return _train(worker, runs, workers // 2)
+
+
+def _read_plan(path: Path) -> Plan:
+    try:
+        return read_plan(str(path))
+    except ModuleNotFoundError as error:
+        raise InputError(f"{path}: it needs {error.name}; here, list the cloze readers' runs as [[runs]]") from None
 
 
 def run_slice(
@@ -110,19 +143,21 @@ def run_slice(
     out: Path,
     device: torch.device,
     minutes: float,
-    seeds: int,  # in place of the plan's, unless it is 0
+    seeds: int | None,  # in place of the plan's; with 0, the device is only checked and timed
     workers: int = 1,
     plan: Path | None = None,
 ) -> list[str]:
     "Work until all is done, and return what has failed; or raise `Paused` when the time is up."
     started = time.monotonic()
     data = PackedData(folder / "data.safetensors", out / "data")
-    planned = read_plan(str(plan or folder / "plan.toml"))
-    runs = [replace(config, seed=seed) for seed in range(1, seeds + 1) for config in planned.runs] or planned.runs
+    planned = _read_plan(plan or folder / "plan.toml")
+    runs = planned.runs
+    if seeds is not None:
+        runs = [replace(config, seed=seed) for seed in range(1, seeds + 1) for config in runs]
     worker = _Worker(data, out, device, planned.test, started + 60 * minutes)
     left = [config for config in dict.fromkeys(runs) if not worker.is_done(config)]
     try:
-        failed = _measure(data, out, device, runs[0].preset == "smoke", started + 30 * minutes)
+        failed = _measure(data, out, device, planned.runs[0].preset == "smoke", started + 30 * minutes)
         endings = _train(worker, left, workers)
     finally:
         write_archive(out)
@@ -136,14 +171,14 @@ def main(folder: Path, arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Check the GPU, time it, and train a plan. Repeat until done.")
     parser.add_argument("--minutes", type=float, default=7, help="pause after this long; scoring can add a little")
     parser.add_argument("--plan", type=Path, help="the runs, as [[runs]] tables; by default the pack's plan.toml")
-    parser.add_argument("--seeds", type=int, default=0, help="seeds of each reader, in place of the plan's")
+    parser.add_argument("--seeds", type=int, help="seeds of each reader, in place of the plan's; 0 trains nothing")
     parser.add_argument("--workers", type=int, default=1, help="runs that share the card at one time")
     parser.add_argument("--out", type=Path, default=folder / "out", help="where to keep progress and results")
     parser.add_argument("--device", default="cuda", help="cuda, or cpu to try the pack out")
     given = parser.parse_args(arguments)
     try:
-        if given.workers < 1 or given.seeds < 0:
-            raise InputError("workers and seeds must be at least 1")
+        if given.workers < 1 or (given.seeds or 0) < 0:
+            raise InputError("workers must be at least 1, and seeds at least 0")
         device = pick_device(given.device)
         failed = run_slice(folder, given.out, device, given.minutes, given.seeds, given.workers, given.plan)
     except Paused as pause:
@@ -152,6 +187,9 @@ def main(folder: Path, arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         say(f"knreader: {error}")
         return 2
-    outcome = f"Done, but these failed: {', '.join(failed)}." if failed else "Done."
-    say(f"{outcome} Take {given.out / 'results.zip'} home, and run: knreader report --add results.zip")
+    say(f"Done, but these failed: {', '.join(failed)}. The same command tries them again." if failed else "Done.")
+    if disqualifying(check.__name__ for check in checks_for(device) if check.__name__ in failed):
+        say("Until the checks pass, these results can't be published.")
+    else:
+        say(f"Take {given.out / 'results.zip'} home. If its data is real, run: knreader report --add results.zip")
     return 1 if failed else 0

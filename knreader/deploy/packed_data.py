@@ -78,8 +78,8 @@ class PackedData:
     def origins(self, config: Settings) -> dict[str, str]:
         "The digests that go into a run's name. A run whose data is not in the pack is refused."
         if data_key(config) not in self.about:
-            shaping = ", ".join(f"{name} {getattr(config, name)}" for name in _SHAPING[:6])
-            raise InputError(f"this pack has no data for a run with {shaping}")
+            shaping = ", ".join(f"{name} {getattr(config, name)}" for name in _SHAPING if getattr(config, name) != "")
+            raise InputError(f"this pack has no data for a run with {shaping}; keep these as in a run of its plan.toml")
         origins: dict[str, str] = self.about[data_key(config)]["provenance"][1]
         return origins
 

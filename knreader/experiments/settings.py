@@ -17,8 +17,8 @@ from ..runs.conditions import Condition
 from ..stats.results import Results, Setting
 from ..stats.verdicts import on_a_paper, verdict, verdict_note
 
-# %% ../../nbs/experiments/19_settings.ipynb #a0a551f5
-_DATA_NOTE = "Data names the parts that are not official. 95% intervals cover seeds and questions"
+# %% ../../nbs/experiments/19_settings.ipynb #b24d1056
+_DATA_NOTE = "Data names the setting's parts that are not official. 95% intervals cover seeds and questions"
 _ONE_SEED = "with one seed, only the questions."
 
 
@@ -37,8 +37,10 @@ def _verdict_cells(claim: Claim, results: Results, budget: int) -> dict[str, Any
         return None
     gain, over_control = (results.gain(better, other, "test") for other in (baseline, control))
     cells: dict[str, Any] = {"Budget": budget, "Seeds": len(gain.each) if gain else 0}
+    seeds = results.scores(baseline, "test").keys() & results.scores(better, "test").keys()
+    paired = Results([run for run in results.records if run.config.seed in seeds or not seeds], results.preset)
     for reader in (baseline, better):
-        cells |= with_margin(reader.label, results.accuracy(reader, "test"))
+        cells |= with_margin(reader.label, paired.accuracy(reader, "test"))
     cells |= with_margin("Gain", gain) | with_margin("Over rewired", over_control)
     decided = verdict([gain, over_control], claim.published, COMPARISONS)
     if over_control is None:  # a control can only take a gain away, so the claim can fail without one
@@ -55,13 +57,13 @@ def settings_table(settings: Sequence[Setting]) -> Table | None:
             for budget in sorted({run.config.stored()["budget"] for run in setting.results.records}):
                 if cells := _verdict_cells(claim, setting.results, budget):
                     rows.append(_named(setting) | cells)
-    note = f"Test accuracy in %. Gains are the KnReader's, paired. {verdict_note(COMPARISONS)}"
-    note += " The budget is the most training questions that a reader could see."
+    note = "Test accuracy in %, on the seeds that both readers have. Gains are the KnReader's, paired."
+    note += f" {verdict_note(COMPARISONS)} The budget is the most training questions that a reader could see."
     note += f" {_DATA_NOTE}; {_ONE_SEED} Paper: published by {PAPER}, on the official test questions."
     formats = {"Gain": GAIN, "Over rewired": GAIN, "Paper gain": PUBLISHED_GAIN}
     return Table("settings", "Does knowledge help, in each setting?", rows, note, formats=formats) if rows else None
 
-# %% ../../nbs/experiments/19_settings.ipynb #f269fa7d
+# %% ../../nbs/experiments/19_settings.ipynb #a4fa800a
 def settings_accuracy_table(
     settings: Sequence[Setting], shown: Iterable[str], experiments: Iterable[Experiment]
 ) -> Table | None:
@@ -82,5 +84,5 @@ def settings_accuracy_table(
                 for split, name in SPLIT_NAMES.items():
                     row |= with_margin(name, setting.results.accuracy(condition, split))
                 rows.append(row)
-    note = f"Accuracy in %. {_DATA_NOTE}; {_ONE_SEED}"
+    note = f"Accuracy in %. {_DATA_NOTE}; {_ONE_SEED} Two readers that a preset makes alike show the same runs."
     return Table("settings_accuracy", "The same readers in other settings", rows, note) if rows else None
