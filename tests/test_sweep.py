@@ -75,6 +75,13 @@ def test_a_shipped_plan_does_seed_1_of_everything_first(preset):
     assert seeds == sorted(seeds) and seeds.count(1) == seeds.count(3) > 26 and seeds.count(5) == 6
 
 
+def test_two_local_clusters_do_not_vie_for_a_port(recwarn):
+    with sweeps._connect(None, 1) as one, sweeps._connect(None, 1) as other:
+        servers = [client.cluster.scheduler.http_server for client in (one, other)]
+        assert all(server.address == "127.0.0.1" and server.port != 8787 for server in servers)
+    assert not [warning for warning in recwarn if "in use" in str(warning.message)]
+
+
 def test_ctrl_c_gets_one_line():
     Path("plan.toml").write_text('preset = "smoke"\n[[runs]]\nmodel = "as-reader"\nbudget = 9_600_000\n')
     options = {"stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True, "start_new_session": True}

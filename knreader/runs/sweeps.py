@@ -94,7 +94,9 @@ def _connect(scheduler: str | None, workers: int) -> Iterator[Client]:
             # A new process runs its parent's script again, unless it can't tell which that is.
             stack.enter_context(patch.object(sys.modules["__main__"], "__file__", None, create=True))
             stack.enter_context(patch.object(sys.modules["__main__"], "__spec__", None, create=True))
-            options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0}
+            options: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0}
+            # Even with no dashboard, the scheduler would claim port 8787, and warn if another sweep has it.
+            options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
             options["silence_logs"] = logging.CRITICAL  # a busy worker logs errors as it closes; a run's own come back
             with _ctrl_c_put_off():
                 cluster = LocalCluster(n_workers=workers, threads_per_worker=1, **options)
