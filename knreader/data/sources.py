@@ -114,7 +114,9 @@ def fact_source(data: str = "auto") -> Source:
     "ConceptNet's own dump, or a table that stands in for it."
     if data == "sample":
         return Source("sample", (SAMPLE / "facts.tsv",))
-    official = find("conceptnet-assertions-*.csv")[::-1]  # the newest first
+    name = "conceptnet-assertions-*.csv"
+    dumps = find(name) or find(f"{name}*([0-9])")  # a browser may number a second download
+    official = dumps[::-1]  # the newest first
     return _choose("ConceptNet file", "conceptnet", data, official, find("conceptnet_en.[tc]sv")[:1])
 
 
