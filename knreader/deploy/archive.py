@@ -64,10 +64,11 @@ def _is_on_real_data(file: Path) -> bool:
     return kind in ("official", "stand-in")
 
 
-def _refuse_misfits(path: Path, folder: Path, root: Path) -> None:
+def _refuse_misfits(path: Path, arriving: list[Path], root: Path) -> None:
     from knreader.stats.results import settings_of  # which a bare GPU box can't import
 
-    files = {file.name: file for home in (folder, root) for file in home.glob("results/*.json")}
+    records = [file for file in arriving if file.parent.name == "results"]
+    files = {file.name: file for file in [*records, *root.glob("results/*.json")]}
     try:
         settings_of(map(read_record, files.values()))
     except InputError as error:
@@ -83,7 +84,7 @@ def publish_archive(path: Path, root: Path) -> list[str]:
             raise InputError(f"{path}: it was made on the sample, so nothing is published; pack real data")
         if len(names) < len(found):
             say(f"Leaving out {len(found) - len(names)} files that were made on the sample.")
-        _refuse_misfits(path, Path(folder), root)
+        _refuse_misfits(path, [Path(folder, name) for name in names], root)
         new = [name for name in names if not (root / name).exists()]
         for name in names:
             text = read_text(Path(folder, name))
