@@ -28,10 +28,10 @@ def attention_sum(
 ) -> Tensor:  # (questions, candidates)
     "Log-probability of each candidate, pooled over its mentions."
     logits, lowest = logits.float()[:, None], torch.finfo(torch.float32).min
-    if pooling == "logits":
-        pooled = (logits * candidate).sum(-1).masked_fill(~candidate.any(-1), lowest)
-    else:
+    if pooling == "probabilities":
         pooled = logits.masked_fill(~candidate, lowest).logsumexp(-1)
+    else:
+        pooled = (logits * candidate).sum(-1).masked_fill(~candidate.any(-1), lowest)
     return pooled.log_softmax(-1)
 
 # %% ../../nbs/cloze/06_as_reader.ipynb #02b54205
@@ -99,12 +99,19 @@ class ASReader(nn.Module):
         states: Tensor = self.bigru(vectors, rows, layout)
         return states
 
+    def normalise(self, terms: Tensor, batch: Batch) -> Tensor:  # (questions, interactions, mentions)
+        "With the pooling `normalised`, each term becomes a softmax over the mentions. Otherwise it stays as it is."
+        if self.config.pooling != "normalised":
+            return terms
+        padding = batch.mention[:, None] < 0
+        return terms.float().masked_fill(padding, torch.finfo(torch.float32).min).softmax(-1)
+
     def read(self, batch: Batch) -> Reading:
         "The logit of every mention."
         [(vectors, rows)] = self.embed([batch.text])
         states = self.encode(vectors, rows, batch.text.layout)
         blank = torch.arange(len(batch.answer), device=states.device)[:, None]
-        return Reading(states, dots(states, blank, states, batch.mention))
+        return Reading(states, self.normalise(dots(states, blank, states, batch.mention), batch))
 
     def forward(self, batch: Batch) -> Tensor:  # (questions, candidates): log-probabilities
         return attention_sum(self.read(batch).terms.sum(1), batch.candidate, self.config.pooling)

@@ -70,5 +70,5 @@ class KnReader(ASReader):
         plain = dots(*queries, states, batch.mention)
         enriched = gamma * plain + (1 - gamma) * (dots(*queries, *values) @ mention_attention.mT)
         terms = [plain[:, 0], enriched[:, 0], plain[:, 1], enriched[:, 1]]  # in the order of INTERACTIONS
-        weighted = torch.stack([terms[n] for n in self.used], dim=1) * self.weights[:, None]
+        weighted = self.normalise(torch.stack([terms[n] for n in self.used], dim=1), batch) * self.weights[:, None]
         return Reading(states, weighted, query_attention, mention_attention)

@@ -121,10 +121,11 @@ class PlainKnReader(nn.Module):
             for states in (story, query)
         )
         terms = torch.stack([(d[left] * q[right]).sum(-1) for left, right in self.interactions], dim=-1)  # Eq. 6
+        lowest = torch.finfo(terms.dtype).min
+        if self.config.pooling == "normalised":
+            terms = terms.masked_fill(~batch.is_candidate.any(1)[..., None], lowest).softmax(1)
         alpha = (terms * self.weights).sum(-1)[:, None]  # Eq. 13
-
-        lowest = torch.finfo(alpha.dtype).min
-        if self.config.pooling == "logits":
+        if self.config.pooling != "probabilities":
             pooled = (alpha * batch.is_candidate).sum(-1).masked_fill(~batch.is_candidate.any(-1), lowest)  # Eq. 12
         else:  # as in the original AS Reader
             pooled = alpha.masked_fill(~batch.is_candidate, lowest).logsumexp(-1)

@@ -57,7 +57,7 @@ def _train(run: Run) -> None:
 # %% ../../nbs/cloze/16_study.ipynb #72f7b434
 def _analysed(config: Config) -> bool:
     usual = defaults(Config, "model facts source memory interactions matching rereading mixing retrieval")
-    usual |= defaults(Config, "share questions unknown planted entities")
+    usual |= defaults(Config, "share questions unknown planted entities weighting")
     return usual.items() <= vars(config).items() and config.control in ("none", "rewired")
 
 

@@ -72,6 +72,8 @@ class Learner:
             loss = nn.functional.nll_loss(self.model(batch), batch.answer)
         self.optimizer.zero_grad()
         loss.backward()
+        if done >= self.config.freeze:  # Adam leaves a weight with no gradient as it is
+            self.model.get_parameter("embedding").grad = None
         nn.utils.clip_grad_norm_(self.model.parameters(), self.config.clip)
         self.optimizer.step()
         return loss.detach()

@@ -122,7 +122,7 @@ def listed(facts: Iterable[Fact]) -> Facts:
     return Facts(list(nodes), list(relations), table[:, :3], table[:, 3] > 0)
 
 # %% ../../nbs/knowledge/01_facts.ipynb #3dc38c03
-SOURCES = {"all": "CN5All", "wordnet": "CN5WN3", "selected": "CN5Sel"}
+SOURCES = {"all": "CN5All", "wordnet": "CN5WN3", "selected": "CN5Sel", "selected-wordnet": "CN5Sel, WordNet only"}
 _NOT_SELECTED = {"RelatedTo", "IsA", "Synonym", "SimilarTo", "HasContext"}
 
 
@@ -133,6 +133,8 @@ def select(facts: Facts, source: str) -> Facts:
     if source == "all":
         return facts
     selected = np.array([relation not in _NOT_SELECTED for relation in facts.relations])[facts.triples[:, 1]]
+    if source == "selected-wordnet":  # the five relations are dropped from WordNet's facts alone
+        selected |= ~facts.wordnet
     kept = facts.take(np.flatnonzero(facts.wordnet if source == "wordnet" else selected))
     if not len(kept):
         raise InputError(f"none of the {len(facts)} facts belongs to the source {source!r}; use the source 'all'")
