@@ -52,7 +52,7 @@ lab: $(READY)
 	$(BIN)/jupyter lab nbs/index.ipynb --ServerApp.root_dir=.
 
 study: $(READY)
-	commands=$$($(BIN)/python -c "from knreader.experiments.catalogue import all_experiments as every; \
+	commands=$$($(BIN)/python -c "from knreader.study.experiment import all_experiments as every; \
 	print(*(one.command + ' -p publish $(PUBLISH) </dev/null' for one in every().values()), sep=';')") && sh -exc "$$commands"
 
 pack: $(READY)

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['ASReader', 'KnReader', 'ask', 'compare', 'evaluate', 'list_runs', 'register', 'setting']
 
-# %% ../nbs/api.ipynb #1580a4db
+# %% ../nbs/api.ipynb #0b6d9cf9
 from .answers.asking import ask
 from .answers.evaluation import evaluate
 from .cloze.as_reader import ASReader
 from .cloze.knreader import KnReader
-from .cloze.registering import register
+from .cloze.own_readers import register
 from .core.settings import setting
-from .experiments.compare import compare
-from .runs.listing import list_runs
+from .study.compare import compare
+from .study.runs import list_runs
 
 _all_ = ["ASReader", "KnReader", "ask", "compare", "evaluate", "list_runs", "register", "setting"]

@@ -6,7 +6,7 @@
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
            'notebooks', 'train', 'runs', 'evaluate', 'sweep', 'report', 'bench', 'pack']
 
-# %% ../nbs/cli.ipynb #c3d904dd
+# %% ../nbs/cli.ipynb #4976a144
 import errno
 import json
 import os
@@ -22,15 +22,13 @@ from typing import Any
 import click
 
 from . import __version__
-from .cloze.config import Config, configure
-from .core.files import InputError, project_root, read_text
-from .core.progress import say
-from .core.registry import reader_named, reader_names, study_for
+from .cloze.dataset import Config, configure
+from .core.files import InputError, project_root, read_text, say
+from .core.readers import reader_named, reader_names, study_for
 from .core.settings import KINDS, PRESET_NAMES, checked, refuse_unknown
 from .data import sources
-from .data.datasets import data_sets, status
-from .data.fetching import download_all
-from .data.sample import SAMPLE_NOTICE
+from .data.books import SAMPLE_NOTICE
+from .data.download import data_sets, download_all, status
 from .knowledge.facts import SOURCES
 
 # %% ../nbs/cli.ipynb #eacdd584
@@ -164,7 +162,7 @@ def _say_if_sample(kind: str) -> None:
     if sources.resolve(kind) == "sample":
         say(SAMPLE_NOTICE)
 
-# %% ../nbs/cli.ipynb #93bb4cb9
+# %% ../nbs/cli.ipynb #3c76fafe
 @knreader.command()
 @click.argument("books", nargs=-1, required=True, type=FILE, metavar="BOOK...")
 @click.option("--type", "task", type=_one_of("CN", "NE"), default="CN", help="Common nouns, or named entities.")
@@ -173,15 +171,15 @@ def _say_if_sample(kind: str) -> None:
 @_prints
 def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output:
     "Make cloze questions from plain-text books."
+    from knreader.data.books import questions_from_books
     from knreader.data.cbt import write_cbt
-    from knreader.data.splits import questions_from_books
 
     if output.exists() and any(book.exists() and output.samefile(book) for book in books):
         raise InputError(f"{output}: this is one of the books; write the questions to another file")
     count = write_cbt(output, questions_from_books(books, task, seed))
     return {"questions": count, "file": str(output)}, f"Wrote {count:,} {task} questions to {output}."
 
-# %% ../nbs/cli.ipynb #2968bc6f
+# %% ../nbs/cli.ipynb #0693ad24
 @knreader.command()
 @click.argument("story", type=FILE)
 @click.option("--question", required=True, help="The question, with XXXXX for its blank.")
@@ -192,9 +190,8 @@ def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output
 @_prints
 def facts(story: Path, question: str, candidates: str, kb: Path | None, source: str | None, size: int) -> Output:
     "List the facts retrieved for one question. STORY is a text file, or - for standard input."
-    from knreader.knowledge.fact_index import facts_about
-    from knreader.knowledge.lookup import facts_for, typed_candidates
-    from knreader.knowledge.sentences import fact_line
+    from knreader.knowledge.facts import fact_line
+    from knreader.knowledge.search import facts_about, facts_for, typed_candidates
 
     size, source = checked(Config, "facts", size), source or ("all" if kb else Config.source)
     text, words = read_text(story), typed_candidates(candidates)
@@ -248,19 +245,19 @@ def ask(
         found.save(html)
     return asdict(found), str(found)
 
-# %% ../nbs/cli.ipynb #a33f7a91
+# %% ../nbs/cli.ipynb #727a4229
 @knreader.command()
 @click.argument("folder", type=FILE, metavar="DIR")
 @_prints
 def notebooks(folder: Path) -> Output:
     "Copy the notebooks, the manual and the published results into a new folder."
-    from knreader.deploy.copies import copy_project
+    from knreader.study.pack import copy_project
 
     count = copy_project(folder)
     how = f"Next: cd {folder} && papermill nbs/exp_facts.ipynb -p facts 100"
     return {"folder": str(folder), "notebooks": count}, f"Copied {count} notebooks to {folder / 'nbs'}.\n{how}"
 
-# %% ../nbs/cli.ipynb #eabd3d88
+# %% ../nbs/cli.ipynb #bddd7f5c
 def _setting_flags() -> Iterator[click.Option]:
     trained = [(reader, reader.study) for reader in map(reader_named, reader_names()) if reader.study]
     declared = defaultdict[str, dict[str, Field[Any]]](dict)  # for each setting, by its study or its reader
@@ -291,8 +288,7 @@ class _WithSettings(click.Command):
 @_prints
 def train(device: str, test: bool, **flags: Any) -> Output:
     "Train one reader under runs/. An unfinished run resumes, and a finished one is not repeated."
-    from knreader.runs.records import record_to_json
-    from knreader.runs.workspace import Workspace, configure_here, say_if_sample
+    from knreader.study.runs import Workspace, configure_here, record_to_json, say_if_sample
 
     config = configure_here(**{name: value for name, value in flags.items() if value is not None})
     say_if_sample(config)
@@ -312,7 +308,7 @@ def train(device: str, test: bool, **flags: Any) -> Output:
 @_prints
 def runs(published: bool) -> Output:
     "List the finished runs, each with the command that repeats it."
-    from knreader.runs.listing import list_runs
+    from knreader.study.runs import list_runs
 
     found = list_runs(published)
     shown = found[["name", "data", "valid", "test", "command"]]
@@ -350,7 +346,7 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
         f"Accuracy {found['accuracy']:.2%} on {answered:,} questions. Its 95% interval is {low:.1%} to {high:.1%}.",
     )
 
-# %% ../nbs/cli.ipynb #22214b7f
+# %% ../nbs/cli.ipynb #16272f9e
 @knreader.command()
 @click.argument("plan")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
@@ -360,9 +356,9 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
 @_prints
 def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, device: str) -> Output:
     "Do the missing runs of a plan. PLAN is cpu, paper, mctest, further, openbook, or a TOML file."
-    from knreader.experiments.plans import read_plan
-    from knreader.runs import sweeps
-    from knreader.runs.workspace import Workspace, say_if_sample
+    from knreader.study import sweeps
+    from knreader.study.results import read_plan
+    from knreader.study.runs import Workspace, say_if_sample
 
     wanted = read_plan(plan)
     say_if_sample(wanted.runs[0])
@@ -380,17 +376,17 @@ def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, 
 @_prints
 def report(preset: str | None, archive: Path | None = None) -> Output:
     "Rebuild figures/ from results/, with no data and no training."
-    from knreader.experiments.report import report as rebuild
+    from knreader.study.report import report as rebuild
 
     if archive:
-        from knreader.deploy.archive import publish_archive
+        from knreader.study.pack import publish_archive
 
         say(f"Added {len(publish_archive(archive, project_root()))} files to results/.")
     found = rebuild(project_root(), preset)
     counts = f"{found['runs']} runs of {found['configs']} configurations"
     return found, f"Rebuilt figures/ from {counts}. {len(found['missing'])} runs of the study are missing."
 
-# %% ../nbs/cli.ipynb #73fa77d5
+# %% ../nbs/cli.ipynb #394931c8
 @knreader.command()
 @click.option("--rounds", type=click.IntRange(1, 1000), default=5, show_default=True, help="Timings for each median.")
 @click.option("--threads", type=click.IntRange(1, 1024), help="For ours and the baselines alike.")
@@ -399,14 +395,14 @@ def report(preset: str | None, archive: Path | None = None) -> Output:
 @_prints
 def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
     "Time our encoder and our training step against plain PyTorch."
-    from knreader.bench import benchmark as timing
-    from knreader.core.devices import pick_device
+    from knreader import benchmark as timing
+    from knreader.core.settings import pick_device
     from knreader.experiments.speed import ablation_table, encoder_table, scaling_table
 
     found = timing.bench(None if quick else timing.real_workload(), pick_device(device), rounds, threads, quick)
     return found, "\n\n".join(repr(table(found)) for table in (encoder_table, ablation_table, scaling_table))
 
-# %% ../nbs/cli.ipynb #77cf4637
+# %% ../nbs/cli.ipynb #0a86131e
 @knreader.command()
 @click.option(
     "-o", "--output", callback=_new_file, default="dist/knreader-pack.tar.xz", show_default=True, help="The archive."
@@ -414,7 +410,7 @@ def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
 @_prints
 def pack(output: Path) -> Output:
     "Pack the code, a plan and its data, for a GPU box that has only torch, numpy and safetensors."
-    from knreader.deploy.pack import write_pack
+    from knreader.study.pack import write_pack
 
     _say_if_sample("auto")
     kind, size = write_pack(output), output.stat().st_size

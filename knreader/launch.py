@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['output_for', 'NotAnEngine']
 
-# %% ../nbs/launch.ipynb #9b0d91dc
+# %% ../nbs/launch.ipynb #1ea59c2f
 import atexit
 import json
 import logging
@@ -18,10 +18,9 @@ from types import TracebackType
 from typing import Any
 from urllib.parse import quote, unquote
 
-from .core.files import draft_of, project_root, write_text
-from .core.progress import say
+from .core.files import draft_of, project_root, say, write_text
 
-# %% ../nbs/launch.ipynb #af4d0826
+# %% ../nbs/launch.ipynb #a81bd5a3
 _VALUES = dict.fromkeys("-p --parameters -r --parameters_raw".split(), 2) | dict.fromkeys(
     """-f --parameters_file -y --parameters_yaml -b --parameters_base64 -k --kernel -l --language --engine --cwd
     --autosave-cell-every --stdout-file --stderr-file --log-level --start-timeout --start_timeout
@@ -41,7 +40,7 @@ def _paths(arguments: list[str]) -> list[str]:
 
 
 _RUNNERS = (
-    b"knreader.experiments.runner",
+    b"knreader.study.report",
     b"knreader.study.lab",
 )  # what our notebooks import, and those of release 0.1
 

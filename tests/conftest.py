@@ -12,8 +12,8 @@ from hypothesis import settings
 
 from knreader.cli import main
 from knreader.data import sources
-from knreader.data.tagging import has_spacy_model
-from knreader.kernels import native
+from knreader.data.books import has_spacy_model
+from knreader.kernels import bigru as native
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent

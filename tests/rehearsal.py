@@ -25,11 +25,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from knreader.data.books import questions_from_books
 from knreader.data.cbt import write_cbt
 from knreader.data.download import ARCHIVES
-from knreader.data.sources import book_files, fact_source, vector_source
-from knreader.data.splits import questions_from_books
-from knreader.data.vectors import load_vectors
+from knreader.data.sources import book_files, fact_source, load_vectors, vector_source
 from knreader.knowledge.tables import load_facts
 
 # The sizes of the official files.

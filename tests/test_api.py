@@ -10,7 +10,7 @@ import torch
 from conftest import needs_spacy, shell
 
 from knreader.api import ASReader, KnReader, ask, compare, evaluate, list_runs, register
-from knreader.core import registry
+from knreader.core import readers as registry
 from knreader.data.sources import SAMPLE
 
 QUICK = {"seeds": 1, "preset": "smoke", "budget": 64}

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from knreader.data import splits
+from knreader.data import books as splits
+from knreader.data.books import sample_tags
 from knreader.data.cbt import read_books
-from knreader.data.sample import sample_tags
 from knreader.data.sources import SAMPLE
 from knreader.data.text import sentences
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from conftest import shell
 
+from knreader.data.books import has_spacy_model
 from knreader.data.cbt import read_cbt
 from knreader.data.sources import SAMPLE
-from knreader.data.tagging import has_spacy_model
 
 BOOK = SAMPLE / "valid" / "The_Key_in_the_Well.txt"
 STORY = "A fox came to the barn. The hen hid.\n"

@@ -15,17 +15,17 @@ from unittest.mock import Mock
 
 import pytest
 
-from knreader.cloze.config import configure
+from knreader.cloze.dataset import configure
 from knreader.cloze.prepare import provenance
 from knreader.core.cache import digest
 from knreader.core.files import InputError
-from knreader.data import download, fetching
+from knreader.data import download
+from knreader.data import download as fetching
+from knreader.data.books import questions_from_books
 from knreader.data.cbt import read_cbt, write_cbt
-from knreader.data.datasets import data_sets
-from knreader.data.download import ARCHIVES, MIRRORS, Archive
+from knreader.data.download import ARCHIVES, MIRRORS, Archive, data_sets
 from knreader.data.sources import SAMPLE, book_files, vector_source
-from knreader.data.splits import questions_from_books
-from knreader.runs.workspace import possible
+from knreader.study.runs import possible
 
 
 def imitate_cbt(path):

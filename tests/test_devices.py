@@ -7,17 +7,16 @@ from conftest import needs_spacy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from knreader.bench.workloads import synthetic
+from knreader.benchmark import synthetic
 from knreader.cloze.additions import new_reader
-from knreader.cloze.config import configure
-from knreader.cloze.dataset import Vocabulary
+from knreader.cloze.dataset import Vocabulary, configure
 from knreader.cloze.training import Learner, training_batcher
-from knreader.data.sources import SAMPLE
-from knreader.data.vectors import NO_VECTORS
-from knreader.deploy.checks import checks_for
-from knreader.mctest import entailment, joint, teacher
-from knreader.mctest.config import EXTRAS, configure_choice
-from knreader.mctest.items import load_items
+from knreader.data.sources import NO_VECTORS, SAMPLE
+from knreader.mctest import entailment, joint
+from knreader.mctest import selector as teacher
+from knreader.mctest.baselines import EXTRAS, configure_choice
+from knreader.mctest.features import load_items
+from knreader.study.pack import checks_for
 
 CUDA, META = torch.device("cuda"), torch.device("meta")
 

@@ -12,17 +12,15 @@ from conftest import ROOT
 
 from knreader.api import compare, evaluate
 from knreader.ask import ask
-from knreader.cloze.comparing import Comparer
-from knreader.cloze.config import configure
-from knreader.cloze.matcher import load_matchers
-from knreader.cloze.meanings import WEIGHTS, load_meanings
+from knreader.cloze.dataset import configure
 from knreader.cloze.prepare import prepare
 from knreader.core.cache import digest
 from knreader.core.files import InputError
-from knreader.core.registry import load_reader
+from knreader.core.readers import load_reader
 from knreader.data.question_files import read_questions
-from knreader.experiments.shipped_votes import FILES
+from knreader.experiments.shipped import FILES
 from knreader.experiments.written_cases import read_cases
+from knreader.votes.matching import WEIGHTS, Comparer, load_matchers, load_meanings
 
 STORY = "A fox came to the barn, where a hen slept. The dog woke, and the fox ran."
 QUESTION = "Next day the ___ laid an egg."

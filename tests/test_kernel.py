@@ -16,10 +16,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from knreader.kernels import native
-from knreader.kernels.bigru import BiGRU
-from knreader.kernels.cuda import run_cudnn
-from knreader.kernels.packing import Layout
+from knreader.kernels import bigru as native
+from knreader.kernels.bigru import BiGRU, Layout, run_cudnn
 
 needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="needs a C++ compiler")
 MANY = [3, 9, 12] * 50  # more sequences than a tile has rows, and more tokens than a block
@@ -72,9 +70,9 @@ def test_outputs_and_gradients_equal_nn_gru(path, lengths, width, hidden, starte
 
 USE_TWICE = """
 import numpy as np, torch
-from knreader.kernels import native
+from knreader.kernels import bigru as native
 from knreader.kernels.bigru import BiGRU
-from knreader.kernels.packing import Layout
+from knreader.kernels.bigru import Layout
 bigru, vectors = BiGRU(2, 3), torch.randn(4, 2)
 for _ in range(2):
     found = bigru(vectors, torch.arange(4), Layout.everywhere(np.array([4])))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-from knreader.core.registry import BUILT_IN, reader_named
+from knreader.core.readers import BUILT_IN, reader_named
 
 LAYERS = [
     *["core", "data", "knowledge", "kernels", "cloze", "mctest", "pretrained", "openbook"],

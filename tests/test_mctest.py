@@ -14,14 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knreader.data import sources
-from knreader.data.mctest import read_mctest, read_scores
-from knreader.data.tagging import spacy_model
-from knreader.data.teaching import read_snli, read_wikiqa
-from knreader.experiments.slides import SHIPPED_READER, subset
+from knreader.data.books import spacy_model
+from knreader.data.mctest import read_mctest, read_scores, read_snli, read_wikiqa
 from knreader.mctest.baselines import Passage, credit, distance
-from knreader.mctest.readers import SHIPPED
 from knreader.mctest.statements import make_statements
-from knreader.stats.results import load_results
+from knreader.study.papers import SHIPPED_READER, subset
+from knreader.study.results import load_results
+from knreader.votes.options import SHIPPED
 
 SAMPLE = sources.SAMPLE / "choice" / "sample.dev.tsv"
 ROWS = [line.split("\t") for line in SAMPLE.read_text().splitlines()]
@@ -106,7 +105,7 @@ def test_other_mistakes_get_one_line(cli, monkeypatch):
     assert cli("evaluate", path, "--model", "frequency").refused("fills a blank", "as-rte")
     assert cli("evaluate", path, "--model", path).refused("not written by knreader")
     assert cli("train", "--model", "as-rte", "--facts", "5").refused("unknown setting 'facts'")
-    monkeypatch.setattr("knreader.data.tagging.has_spacy_model", lambda: False)
+    monkeypatch.setattr("knreader.data.books.has_spacy_model", lambda: False)
     spacy_model.cache_clear()
     assert cli("evaluate", path, "--model", "as-rte").refused("python -m spacy download en_core_web_sm")
     path.with_suffix(".ans").unlink()

@@ -13,16 +13,16 @@ import torch
 from conftest import ROOT
 
 from knreader.ask import ask
-from knreader.cloze.config import configure
+from knreader.cloze.dataset import configure
 from knreader.core.cache import cached, to_array
 from knreader.core.files import InputError
-from knreader.data.vectors import read_vectors
+from knreader.data.sources import read_vectors
 from knreader.experiments.facts import facts_experiment
-from knreader.experiments.own_facts import deal_books
-from knreader.experiments.runner import ExperimentRunner
-from knreader.kernels import native
-from knreader.reporting.accuracy import accuracy_table, in_words, seed_table
-from knreader.runs.workspace import Workspace
+from knreader.kernels import bigru as native
+from knreader.study.compare import deal_books
+from knreader.study.experiment import accuracy_table, in_words, seed_table
+from knreader.study.report import ExperimentRunner
+from knreader.study.runs import Workspace
 
 STORY, QUESTION = "A fox met a hen.", "The ___ hid."
 SHORT = "s.0\t\tTom has a cat.\tName the pet\tcat\tdog\then\tfox\n"

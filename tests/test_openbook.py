@@ -11,13 +11,12 @@ from conftest import ROOT
 from knreader.api import evaluate
 from knreader.ask import ask
 from knreader.core.files import read_text
-from knreader.data.download import ARCHIVES, unpack
-from knreader.data.openbookqa import gold_facts, gold_source, split_source
+from knreader.data.download import ARCHIVES, gold_facts, gold_source, split_source, unpack
 from knreader.data.question_files import read_questions
 from knreader.data.sources import SAMPLE, SPLITS, data_folder
 from knreader.experiments.openbook import RETRIEVED
-from knreader.openbook.reader import SHIPPED
-from knreader.stats.results import load_results
+from knreader.pretrained.open_book import SHIPPED
+from knreader.study.results import load_results
 
 BOOK, VALID = SAMPLE / "openbook" / "openbook.txt", SAMPLE / "openbook" / "dev.jsonl"
 QUESTION, OPTIONS = "A frost turns water to", ["ice", "steam", "salt"]

@@ -15,13 +15,12 @@ import torch
 from conftest import shell
 from packaging.requirements import Requirement
 
-from knreader.core.devices import machine
 from knreader.core.files import InputError, write_json
-from knreader.deploy import gpu_runner
-from knreader.deploy.archive import publish_archive
-from knreader.deploy.checks import checks_for
-from knreader.experiments.paper import BASELINE, HEADLINE, REWIRED
-from knreader.runs.records import read_record
+from knreader.core.settings import machine
+from knreader.study import pack as gpu_runner
+from knreader.study.pack import checks_for, publish_archive
+from knreader.study.papers import BASELINE, HEADLINE, REWIRED
+from knreader.study.runs import read_record
 
 
 def link_with_requirements(name, folder):

@@ -13,14 +13,14 @@ from conftest import ROOT, needs_spacy, shell
 from scipy.special import logit, softmax
 
 from knreader.ask import ask
-from knreader.core.registry import load_reader
+from knreader.core.checkpoints import REVISIONS, load_model
+from knreader.core.readers import load_reader
 from knreader.data.question_files import read_questions
 from knreader.data.sources import SAMPLE
 from knreader.data.text import tokenize
 from knreader.experiments.pretrained import ALL_THREE
 from knreader.pretrained.language import LANGUAGE_MODEL
-from knreader.pretrained.models import REVISIONS, load_model
-from knreader.stats.results import load_results
+from knreader.study.results import load_results
 
 STORY = "A fox came to the barn, where a hen slept. The dog woke, and chased the fox."
 QUESTION, CANDIDATES = "The ___ laid an egg.", "fox,hen,dog"
@@ -30,7 +30,9 @@ downloads = pytest.mark.skipif(not os.environ.get("KNREADER_TEST_DOWNLOADS"), re
 
 def test_without_the_extra_only_these_two_are_refused(cli, monkeypatch):
     Path("story.txt").write_text(STORY)
-    blocked = "import sys; sys.modules['transformers'] = None; import knreader.pretrained.entailment, knreader.api as a"
+    blocked = (
+        "import sys; sys.modules['transformers'] = None; import knreader.pretrained.cross_encoder, knreader.api as a"
+    )
     assert shell(sys.executable, "-c", f"{blocked}; a.ask({STORY!r}, {QUESTION!r})").status == 0
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert cli("ask", "story.txt", "--question", QUESTION, "--model", "lm").refused("[pretrained]")

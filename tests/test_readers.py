@@ -12,13 +12,11 @@ from hypothesis import strategies as st
 from strategies import WORDS, clozes, facts
 from torch.testing import assert_close
 
-from knreader.cloze.additions import new_reader
+from knreader.cloze.additions import named_features, new_reader
 from knreader.cloze.batches import Batcher
-from knreader.cloze.config import INTERACTIONS, configure
-from knreader.cloze.dataset import Split, Vocabulary
-from knreader.cloze.matching import named_features
-from knreader.cloze.plain import plain_batch, plain_copy, plain_name
-from knreader.data.questions import pack_questions
+from knreader.cloze.dataset import INTERACTIONS, Split, Vocabulary, configure
+from knreader.cloze.fast import plain_batch, plain_copy, plain_name
+from knreader.data.cbt import pack_questions
 from knreader.data.text import BLANK
 from knreader.knowledge.facts import collect
 from knreader.knowledge.retrieval import retrieve

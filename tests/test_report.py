@@ -15,18 +15,16 @@ from scipy import stats
 from knreader.cli import knreader as commands
 from knreader.cloze.readers import SHIPPED
 from knreader.core.cache import digest
-from knreader.core.registry import configure_any
-from knreader.experiments import report as reports
-from knreader.experiments.paper import BASELINE
-from knreader.experiments.runner import ExperimentRunner
-from knreader.experiments.slides import DISTANCE, WINDOW
+from knreader.core.readers import configure_any
 from knreader.experiments.verdicts import CLAIMS, COMPARISONS
 from knreader.experiments.written_cases import CASES, read_cases, weights_digest
-from knreader.reporting.figures import Plot
-from knreader.runs.records import read_record, run_name, write_record
-from knreader.stats.intervals import BLOCKS, Estimate
-from knreader.stats.results import load_results
-from knreader.stats.verdicts import verdict
+from knreader.study import report as reports
+from knreader.study.exhibits import Plot
+from knreader.study.intervals import BLOCKS, Estimate, verdict
+from knreader.study.papers import BASELINE, DISTANCE, WINDOW
+from knreader.study.report import ExperimentRunner
+from knreader.study.results import load_results
+from knreader.study.runs import read_record, run_name, write_record
 
 
 def saved_text(notebook):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from knreader.cloze import training
-from knreader.cloze.config import configure
+from knreader.cloze.dataset import configure
 from knreader.cloze.prepare import prepare
 
 TRAIN = ["train", "--budget", "6400", "--validate-every", "1280", "--json"]

@@ -4,9 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import clozes, facts
 
-from knreader.data.cbt import read_cbt
-from knreader.data.lemmas import is_stop_word, lemma
-from knreader.data.questions import pack_questions
+from knreader.data.cbt import pack_questions, read_cbt
+from knreader.data.text import is_stop_word, lemma
 from knreader.knowledge.facts import collect, select
 from knreader.knowledge.retrieval import retrieve
 from knreader.knowledge.tables import load_facts

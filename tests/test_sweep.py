@@ -12,10 +12,10 @@ from unittest.mock import Mock
 import pytest
 from conftest import shell
 
-from knreader.cloze.config import configure
-from knreader.experiments.plans import read_plan
-from knreader.runs import sweeps
-from knreader.runs.workspace import Workspace
+from knreader.cloze.dataset import configure
+from knreader.study import sweeps
+from knreader.study.results import read_plan
+from knreader.study.runs import Workspace
 
 PLAN = 'preset = "smoke"\n[[runs]]\nseed = [1, 2, 3]\nbudget = 9600\nvalidate_every = 960\n'
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from conftest import ROOT, needs_spacy, shell
 
-from knreader.cloze.config import configure
-from knreader.core.scores import Scores
+from knreader.cloze.dataset import configure
+from knreader.core.readers import Scores
 from knreader.data.sources import SAMPLE
-from knreader.experiments.own_facts import deal_books, facts_verdict, own_dataset, own_questions
+from knreader.study.compare import deal_books, facts_verdict, own_dataset, own_questions
 
 
 @needs_spacy

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from conftest import ROOT, shell
 
-from knreader.deploy.copies import PARTS
+from knreader.study.pack import PARTS
 
 
 def colab_commands(source):

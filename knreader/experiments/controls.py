@@ -5,16 +5,14 @@
 # %% auto #0
 __all__ = ['EXPERIMENT']
 
-# %% ../../nbs/exp_controls.ipynb #e70615b8
+# %% ../../nbs/exp_controls.ipynb #e5355923
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .paper import BASELINE, HEADLINE, REWIRED, paper_experiment
-from ..reporting.experiment import Experiment
-from ..reporting.figures import Plot
-from ..reporting.gains import gain_plot
-from ..runs.conditions import Condition
-from ..stats.results import Results
+from ..study.exhibits import Plot
+from ..study.experiment import Experiment, gain_plot
+from ..study.papers import BASELINE, HEADLINE, REWIRED, paper_experiment
+from ..study.results import Condition, Results
 
 
 def _conditions() -> Iterator[Condition]:

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['EXPERIMENT', 'facts_experiment']
 
-# %% ../../nbs/exp_facts.ipynb #1057997a
-from ..cloze.config import Config
+# %% ../../nbs/exp_facts.ipynb #a6b8576f
+from ..cloze.dataset import Config
 from ..core.settings import checked
-from .paper import knreader_condition, paper_experiment, with_baselines
-from ..reporting.experiment import Experiment
+from ..study.experiment import Experiment
+from ..study.papers import knreader_condition, paper_experiment, with_baselines
 
 _TABLE_3 = {50: (71.85, 67.64), 100: (71.35, 67.44), 200: (71.40, 68.12), 500: (71.20, 67.24)}
 

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['EXPERIMENT']
 
-# %% ../../nbs/exp_interactions.ipynb #346bc7ba
-from ..cloze.config import INTERACTIONS
-from .paper import BASELINE, interaction_label, knreader_condition, paper_experiment, with_baselines
-from ..runs.conditions import Condition
+# %% ../../nbs/exp_interactions.ipynb #770f1e2f
+from ..cloze.dataset import INTERACTIONS
+from ..study.papers import BASELINE, interaction_label, knreader_condition, paper_experiment, with_baselines
+from ..study.results import Condition
 
 _TABLE_4 = {  # NE, then CN; a minus leaves one interaction out
     "kn-kn": ((76.45, 69.68), (70.85, 66.32)),

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['EXPERIMENT']
 
-# %% ../../nbs/exp_key_value.ipynb #d1e31931
-from .paper import knreader_condition, paper_experiment, with_baselines
+# %% ../../nbs/exp_key_value.ipynb #1153aa7a
+from ..study.papers import knreader_condition, paper_experiment, with_baselines
 
 _TABLE_5 = {
     "subj-obj": {"NE": (76.65, 71.52), "CN": (71.85, 67.64)},

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['EXPERIMENT']
 
-# %% ../../nbs/exp_precision.ipynb #a3a6c730
-from .paper import paper_experiment
-from ..runs.conditions import Condition
+# %% ../../nbs/exp_precision.ipynb #330591b5
+from ..study.papers import paper_experiment
+from ..study.results import Condition
 
 _EXACT = Condition("AS Reader, fp32", "CN", {"model": "as-reader", "precision": "fp32"})
 _ROUNDED = Condition("AS Reader, bf16", "CN", {"model": "as-reader", "precision": "bf16"}, against=_EXACT)

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['EXPERIMENT']
 
-# %% ../../nbs/exp_sources.ipynb #b636f8a2
-from .paper import knreader_condition, paper_experiment, with_baselines
+# %% ../../nbs/exp_sources.ipynb #bdba8e82
 from ..knowledge.facts import SOURCES
+from ..study.papers import knreader_condition, paper_experiment, with_baselines
 
 _TABLE_2 = {"all": (71.40, 66.72), "wordnet": (70.70, 68.48), "selected": (71.85, 67.64)}
 _CONDITIONS = [knreader_condition(SOURCES[name], "CN", published, source=name) for name, published in _TABLE_2.items()]
