@@ -22,7 +22,7 @@ from ..study.intervals import Estimate, estimate, least_error
 from ..study.papers import HEADLINE, REWIRED, paper_experiment
 from ..study.results import Results
 
-# %% ../../nbs/exp_cases.ipynb #3857130b
+# %% ../../nbs/exp_cases.ipynb #360683c8
 def _case_figure(case: dict[str, Any]) -> Figure:
     names = [f"{case['candidates'][0]} (answer)", *case["candidates"][1:]]
     shading = {"vmin": 0, "vmax": 1, "annot": True, "fmt": ".2f", "cbar": False, "linewidths": 0.5}
@@ -52,9 +52,6 @@ def case_plots(results: Results) -> list[Plot]:
         note = f"A CN validation question from {case['book']}; seed 1. {source_note(results, [HEADLINE['CN']])}"
         plots.append(Plot(f"case_{name.replace(' ', '_')}", title, figure, note))
     return plots
-
-
-_READERS, _OUTPUTS = (HEADLINE["CN"], REWIRED["CN"]), (case_plots, observation_table)
 
 # %% ../../nbs/exp_cases.ipynb #f76a27e1
 _OBSERVATIONS = [  # the questions in words and as flags, then what should hold of them
@@ -114,5 +111,6 @@ def observation_table(results: Results) -> Table:
         "observations", "The four observations of section 6.3", rows, note, formats={"Gain over swapped": GAIN}
     )
 
-# %% ../../nbs/exp_cases.ipynb #f014f76b
+# %% ../../nbs/exp_cases.ipynb #8b879ed8
+_READERS, _OUTPUTS = (HEADLINE["CN"], REWIRED["CN"]), (case_plots, observation_table)
 EXPERIMENT = paper_experiment("cases", "Cases (Figure 4)", _READERS, 19, accuracies=False, outputs=_OUTPUTS)
