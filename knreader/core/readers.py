@@ -21,7 +21,7 @@ import numpy as np
 from .cache import Array
 from .files import InputError
 
-# %% ../../nbs/core/05_readers.ipynb #ee2017b5
+# %% ../../nbs/core/05_readers.ipynb #eb2ca94e
 BLANKS = re.compile(r"_{2,}|\[mask\]|(?<![^\W_])x{5}(?![^\W_])", re.I)  # CBT writes XXXXX
 
 
@@ -38,6 +38,9 @@ class Question:
     tokenised: bool = False  # whether spaces part the tokens, and line ends the sentences
     split: str = ""  # train, valid or test, if the file says
     place: str = ""  # the file and the line, for messages
+    source: str = ""  # the name of the book or the story that it was made from
+    position: int = 0  # of its sentence in that book
+    needs: str = ""  # whether it takes `one` sentence of the story or `multiple`, if the file says
 
     @property
     def has_blank(self) -> bool:

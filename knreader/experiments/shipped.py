@@ -113,7 +113,7 @@ def measure_shipped(data: str, device: torch.device) -> dict[str, Any]:
                     cells |= _proposals(reader, asked.take(np.arange(0, len(asked), -(-len(asked) // 2000))))
     return found
 
-# %% ../../nbs/exp_shipped.ipynb #0ba4bed4
+# %% ../../nbs/exp_shipped.ipynb #ac630cca
 def _cells(values: dict[str, Any]) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for name, value in values.items():
@@ -158,12 +158,6 @@ def removal_table(measured: dict[str, Any]) -> Table:
     )
     return Table("removal", "Does attention show which facts matter?", rows, f"{note} {_source(measured)}")
 
-
-_MEASURED: dict[str, Any] = {
-    "shipped": lambda measured: [shipped_table(measured), removal_table(measured)],
-    "shipped_votes": votes_table,
-}
-
 # %% ../../nbs/exp_shipped.ipynb #e08c7e4e
 FILES = [WEIGHTS / f"{name}.safetensors" for name in ("fact-reader", "matchers", "meanings", "as-reader")]
 
@@ -204,5 +198,9 @@ def votes_table(measured: dict[str, Any]) -> Table:
         "shipped_votes", "The shipped fact-reader on the books", measured["rows"], note, formats={"Gain": GAIN}
     )
 
-# %% ../../nbs/exp_shipped.ipynb #82c548bf
+# %% ../../nbs/exp_shipped.ipynb #5016cb48
+_MEASURED: dict[str, Any] = {
+    "shipped": lambda measured: [shipped_table(measured), removal_table(measured)],
+    "shipped_votes": votes_table,
+}
 EXPERIMENT = Experiment("shipped", "The shipped cloze readers", measured=_MEASURED, group="cloze", order=2)
