@@ -38,7 +38,16 @@ setup(
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["knreader", "knreader.*"]),
     package_data={
-        "knreader": ["py.typed", "kernels/*.cpp", "labels/*", "sample/*", "sample/*/*", "plans/*", "weights/*"]
+        "knreader": [
+            "py.typed",
+            "kernels/*.cpp",
+            "labels/*",
+            "sample/*",
+            "sample/*/*",
+            "plans/*",
+            "templates/*",
+            "weights/*",
+        ]
     },
     install_requires=settings["requirements"].split(),
     extras_require={name: settings[f"{name}_requirements"].split() for name in ("dev", "pretrained")},
