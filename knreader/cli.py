@@ -6,7 +6,7 @@
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
            'notebooks', 'train', 'runs', 'evaluate', 'sweep', 'report', 'bench', 'pack']
 
-# %% ../nbs/cli.ipynb #4976a144
+# %% ../nbs/cli.ipynb #ca6496cf
 import errno
 import json
 import os
@@ -26,9 +26,9 @@ from .cloze.dataset import Config, configure
 from .core.files import InputError, project_root, read_text, say
 from .core.readers import reader_named, reader_names, study_for
 from .core.settings import KINDS, PRESET_NAMES, checked, refuse_unknown
-from .data import sources
 from .data.books import SAMPLE_NOTICE
 from .data.download import data_sets, download_all, status
+from .data.sources import SAMPLE, at_hand, data_folder, fact_source, resolve
 from .knowledge.facts import SOURCES
 
 # %% ../nbs/cli.ipynb #eacdd584
@@ -107,7 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"knreader: {_lost_output(error.strerror)}")  # for --help: our own files are written by `atomic`
     return 2
 
-# %% ../nbs/cli.ipynb #661e8c25
+# %% ../nbs/cli.ipynb #c70eb3a7
 @knreader.group()
 def data() -> None:
     "Find, fetch and prepare the data."
@@ -117,7 +117,7 @@ def data() -> None:
 @_prints
 def data_status() -> Output:
     "Show which data is there, and of what kind."
-    parts, folder = status(), sources.data_folder()
+    parts, folder = status(), data_folder()
     lines = [f"Data folder: {folder}"]
     for name, part in parts.items():
         paths = [path.relative_to(folder) if path.is_relative_to(folder) else path for path in map(Path, part["files"])]
@@ -138,7 +138,7 @@ def data_download(names: tuple[str, ...]) -> Output:
     files = {name: list(map(str, paths)) for name, paths in download_all(wanted).items()}
     return {"files": files}, "\n".join(path for paths in files.values() for path in paths)
 
-# %% ../nbs/cli.ipynb #04d4bdae
+# %% ../nbs/cli.ipynb #248d1237
 @data.command("prepare")
 @click.option("--preset", type=_one_of(*PRESET_NAMES), default="auto", help="Prepare for this.")
 @click.option("--data", "kind", type=_one_of("auto", *KINDS), default="auto", help="The kind of data.")
@@ -159,7 +159,7 @@ def data_prepare(preset: str, kind: str) -> Output:
 
 
 def _say_if_sample(kind: str) -> None:
-    if sources.resolve(kind) == "sample":
+    if resolve(kind) == "sample":
         say(SAMPLE_NOTICE)
 
 # %% ../nbs/cli.ipynb #3c76fafe
@@ -179,7 +179,7 @@ def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output
     count = write_cbt(output, questions_from_books(books, task, seed))
     return {"questions": count, "file": str(output)}, f"Wrote {count:,} {task} questions to {output}."
 
-# %% ../nbs/cli.ipynb #0693ad24
+# %% ../nbs/cli.ipynb #e803653e
 @knreader.command()
 @click.argument("story", type=FILE)
 @click.option("--question", required=True, help="The question, with XXXXX for its blank.")
@@ -195,10 +195,10 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
 
     size, source = checked(Config, "facts", size), source or ("all" if kb else Config.source)
     text, words = read_text(story), typed_candidates(candidates)
-    if not kb and sources.at_hand(sources.fact_source, "auto").kind == "sample":
+    if not kb and at_hand(fact_source, "auto").kind == "sample":
         say("Using the sample's few facts. For ConceptNet, run `knreader data download conceptnet`.")
-        kb = sources.fact_source("sample").paths[0]
-    table = facts_about(words, kb or sources.fact_source().paths[0], source, whole=bool(kb))
+        kb = fact_source("sample").paths[0]
+    table = facts_about(words, kb or fact_source().paths[0], source, whole=bool(kb))
     found = facts_for(text, question, candidates, table, size)
     lines = [f"{fact['candidate']:<14} {fact['weight']}  {fact_line(fact)}" for fact in found]
     if not found:
@@ -319,7 +319,7 @@ def runs(published: bool) -> Output:
     )
     return {"runs": json.loads(found.to_json(orient="records", double_precision=15))}, words
 
-# %% ../nbs/cli.ipynb #f2f143a1
+# %% ../nbs/cli.ipynb #81457c17
 @knreader.command()
 @click.argument("file", type=FILE)
 @click.option(
@@ -334,9 +334,9 @@ def runs(published: bool) -> Output:
 @_prints
 def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | None, device: str) -> Output:
     "Answer the questions of a file: JSON Lines, CSV, Parquet, or in CBT's or MCTest's format."
-    from knreader.answers import evaluation
+    from knreader.answers.evaluation import evaluate as evaluate_file
 
-    found = evaluation.evaluate(file, model, kb, device, fact_strength=fact_strength)
+    found = evaluate_file(file, model, kb, device, fact_strength=fact_strength)
     if found["accuracy"] is None:
         return found, "\n".join(f"{row['id']}\t{row['prediction']}" for row in found["rows"])
     answered = sum(row["answer"] is not None for row in found["rows"])
@@ -346,7 +346,7 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
         f"Accuracy {found['accuracy']:.2%} on {answered:,} questions. Its 95% interval is {low:.1%} to {high:.1%}.",
     )
 
-# %% ../nbs/cli.ipynb #16272f9e
+# %% ../nbs/cli.ipynb #5c8bfdfb
 @knreader.command()
 @click.argument("plan")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
@@ -356,13 +356,13 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
 @_prints
 def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, device: str) -> Output:
     "Do the missing runs of a plan. PLAN is cpu, paper, mctest, further, openbook, or a TOML file."
-    from knreader.study import sweeps
     from knreader.study.results import read_plan
     from knreader.study.runs import Workspace, say_if_sample
+    from knreader.study.sweeps import sweep as run_plan
 
     wanted = read_plan(plan)
     say_if_sample(wanted.runs[0])
-    found = sweeps.sweep(wanted, Workspace(project_root(), publish, wanted.test, device), scheduler, workers)
+    found = run_plan(wanted, Workspace(project_root(), publish, wanted.test, device), scheduler, workers)
     return found, f"{found['finished']} finished, {found['skipped']} skipped, {len(found['failed'])} failed."
 
 
@@ -386,7 +386,7 @@ def report(preset: str | None, archive: Path | None = None) -> Output:
     counts = f"{found['runs']} runs of {found['configs']} configurations"
     return found, f"Rebuilt figures/ from {counts}. {len(found['missing'])} runs of the study are missing."
 
-# %% ../nbs/cli.ipynb #394931c8
+# %% ../nbs/cli.ipynb #5b116abf
 @knreader.command()
 @click.option("--rounds", type=click.IntRange(1, 1000), default=5, show_default=True, help="Timings for each median.")
 @click.option("--threads", type=click.IntRange(1, 1024), help="For ours and the baselines alike.")
@@ -395,11 +395,12 @@ def report(preset: str | None, archive: Path | None = None) -> Output:
 @_prints
 def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
     "Time our encoder and our training step against plain PyTorch."
-    from knreader import benchmark as timing
+    from knreader.benchmark import bench as time_it
+    from knreader.benchmark import real_workload
     from knreader.core.settings import pick_device
     from knreader.experiments.speed import ablation_table, encoder_table, scaling_table
 
-    found = timing.bench(None if quick else timing.real_workload(), pick_device(device), rounds, threads, quick)
+    found = time_it(None if quick else real_workload(), pick_device(device), rounds, threads, quick)
     return found, "\n\n".join(repr(table(found)) for table in (encoder_table, ablation_table, scaling_table))
 
 # %% ../nbs/cli.ipynb #0a86131e

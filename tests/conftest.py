@@ -11,9 +11,9 @@ import pytest
 from hypothesis import settings
 
 from knreader.cli import main
-from knreader.data import sources
 from knreader.data.books import has_spacy_model
-from knreader.kernels import bigru as native
+from knreader.data.sources import data_folder, find
+from knreader.kernels.bigru import _library, available
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -26,12 +26,12 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session")
 def compiled():
     "The folder with the compiled kernel, so that no test waits for the compiler unless it means to."
-    return native._library().parent if native.available() else None
+    return _library().parent if available() else None
 
 
 @pytest.fixture(scope="session")
 def given_data():
-    return sources.data_folder()
+    return data_folder()
 
 
 @pytest.fixture(autouse=True)
@@ -50,10 +50,10 @@ def real_data(isolated, given_data, monkeypatch):
     "Use the real data. Returns a function that finds one file of it, or skips the test."
     monkeypatch.setenv("KNREADER_DATA", str(given_data))
 
-    def find(pattern):
-        return (sources.find(pattern) or pytest.skip(f"needs {pattern} under KNREADER_DATA"))[0]
+    def find_or_skip(pattern):
+        return (find(pattern) or pytest.skip(f"needs {pattern} under KNREADER_DATA"))[0]
 
-    return find
+    return find_or_skip
 
 
 class Outcome(NamedTuple):
