@@ -320,7 +320,7 @@ def _exchanged_control(questions: Questions, facts: Facts, config: Config) -> Sp
         raise InputError(f"there can be no exchanged control: {np.mean(same):.0%} of the exchanged facts are true")
     return split
 
-# %% ../../nbs/cloze/02_prepare.ipynb #b68e70e1
+# %% ../../nbs/cloze/02_prepare.ipynb #536c7406
 def retrieved(questions: Questions, table: Facts, config: Config, whole: bool = False) -> Split:
     "Questions with the facts that they get from a table, which a control may spoil first."
     facts = select(table, config.source)
@@ -333,7 +333,7 @@ def retrieved(questions: Questions, table: Facts, config: Config, whole: bool = 
 
 
 def with_facts(
-    questions: Questions, table: Path | None, config: Config, keep: bool = True, whole: bool = False
+    questions: Questions, table: Path | Facts | None, config: Config, keep: bool = True, whole: bool = False
 ) -> Split:
     "Questions with the memory that the config asks for. With `keep`, the result is cached."
     if table is None or not config.facts:
@@ -344,7 +344,7 @@ def with_facts(
         split = retrieved(questions, load_facts(table, whole), config, whole)
         return split.facts.to_arrays() | {"memory": split.memory}
 
-    if keep:
+    if keep and isinstance(table, Path):
         order = [] if config.retrieval == Config.retrieval else [config.retrieval]
         settings = whole, config.source, config.facts, "exchanged" if config.control == "exchanged" else rewired, *order
         key = digest(3 if whole else 2, version("simplemma"), checksum(questions.to_arrays()), table, *settings)
@@ -360,8 +360,8 @@ def with_facts(
         say(f"Warning: in a split of {len(questions):,}, no question gets a fact: {cause}.")
     return _borrowed_control(split) if config.control == "borrowed" else split
 
-# %% ../../nbs/cloze/02_prepare.ipynb #ac24e149
-def own_split(questions: Sequence[Question], table: Path | None, config: Config, whole: bool) -> Split:
+# %% ../../nbs/cloze/02_prepare.ipynb #0053c1cb
+def own_split(questions: Sequence[Question], table: Path | Facts | None, config: Config, whole: bool) -> Split:
     "A user's questions, with their own facts and those retrieved from a table."
     split = with_facts(packed(questions), table, config, keep=False, whole=whole)
     if not (config.facts and any(question.facts for question in questions)):

@@ -24,7 +24,7 @@ from ..core.cache import Array, Arrays, from_array, to_array
 from ..core.files import InputError
 from ..data.text import BRACKETS, STOP_WORDS, plain, split_sentences, tokenize, uncased, written
 
-# %% ../../nbs/knowledge/01_facts.ipynb #a8034c14
+# %% ../../nbs/knowledge/01_facts.ipynb #4bacdea5
 WORTH_CACHING = 200_000  # bytes; a smaller file of facts is read as quickly as its cached copy
 
 
@@ -32,8 +32,8 @@ class Fact(NamedTuple):
     "One triple, and whether it came from WordNet. A sentence is a subject alone."
 
     subject: str
-    relation: str
-    object: str
+    relation: str = ""
+    object: str = ""
     wordnet: bool = False
 
 

@@ -68,7 +68,7 @@ def facts_for(story: str, question: str, candidates: str, facts: Facts, size: in
         if row >= 0
     ]
 
-# %% ../../nbs/knowledge/05_search.ipynb #57e4a365
+# %% ../../nbs/knowledge/05_search.ipynb #6bd8beb2
 def _indexed(path: Path, source: str, whole: bool) -> Arrays:
     def make() -> Arrays:
         stored = stored_facts(path, whole)
@@ -85,10 +85,13 @@ def _indexed(path: Path, source: str, whole: bool) -> Arrays:
     return cached("shelves", digest(2, version("simplemma"), file, source, whole), announced)
 
 
-def facts_about(words: Iterable[str], path: Path, source: str = "all", whole: bool = True) -> Facts:
+def facts_about(words: Iterable[str], table: Path | Facts, source: str = "all", whole: bool = True) -> Facts:
     "The facts of a table that hold the lemma of one of these words, in the table's order."
-    arrays = _indexed(path, source, whole)
-    say_notes(path, arrays)
+    if isinstance(table, Facts):
+        facts = select(table, source)
+        arrays = facts.to_arrays() | Index(facts).holdings()
+    else:
+        arrays = say_notes(table, _indexed(table, source, whole))
     wanted = {part for word in words for part in lemma(word).split("_")}
     wanted |= {form for word in wanted for form in other_numbers(word)}
     rows, bounds = arrays["rows"], arrays["bounds"]
@@ -126,7 +129,7 @@ def options_in(held: set[str], options: Sequence[set[str]]) -> dict[int, set[str
     found = {number: held & own for number, own in enumerate(options) if (held & own) - shared}
     return {number: words for number, words in found.items() if not any(words < more for more in found.values())}
 
-# %% ../../nbs/knowledge/05_search.ipynb #bd8725ae
+# %% ../../nbs/knowledge/05_search.ipynb #032d805e
 PER_OPTION = 3  # a reader that takes facts as part of the story is led astray by many
 
 
@@ -144,7 +147,7 @@ def _retrieved(question: Question, holding: dict[str, list[tuple[int, Fact, set[
     return [pool[row][0] for row in sorted(rows)]
 
 
-def facts_for_options(questions: Sequence[Question], kb: Path | None) -> list[list[Fact]]:
+def facts_for_options(questions: Sequence[Question], kb: Path | Facts | None) -> list[list[Fact]]:
     "Each question's own facts, and then those retrieved from a file, in their order."
     holding = defaultdict[str, list[tuple[int, Fact, set[str]]]](list)
     if kb:

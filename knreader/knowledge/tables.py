@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Top', 'NEEDED', 'Lines', 'MAX_FACTS', 'NO_FACTS', 'widest_row', 'cells_of', 'Columns', 'named_columns', 'from_header',
            'find_columns', 'LeftOut', 'stored_facts', 'say_notes', 'read_facts', 'load_facts', 'item_facts',
-           'own_facts', 'json_facts', 'saved_facts', 'facts_file']
+           'own_facts', 'json_facts', 'saved_facts', 'fact_table', 'facts_file']
 
 # %% ../../nbs/knowledge/02_tables.ipynb #14672ea4
 import json
@@ -325,7 +325,7 @@ def _within_limit(path: Path, facts: Iterable[Fact]) -> Iterator[Fact]:
             raise InputError(f"{path}: more than the limit of {MAX_FACTS:,} facts")
         yield fact
 
-# %% ../../nbs/knowledge/02_tables.ipynb #8850c829
+# %% ../../nbs/knowledge/02_tables.ipynb #78579cba
 def _read(path: Path, whole: bool) -> Arrays:
     left_out = LeftOut()
     try:
@@ -356,11 +356,13 @@ def read_facts(path: Path, whole: bool = True) -> Facts:
     return Facts.from_arrays(say_notes(path, _read(path, whole)))
 
 
-def load_facts(path: Path, whole: bool = True) -> Facts:
+def load_facts(table: Path | Facts, whole: bool = True) -> Facts:
     "`read_facts`, through the cache."
-    return Facts.from_arrays(say_notes(path, stored_facts(path, whole)))
+    if isinstance(table, Facts):
+        return table
+    return Facts.from_arrays(say_notes(table, stored_facts(table, whole)))
 
-# %% ../../nbs/knowledge/02_tables.ipynb #c109d6ee
+# %% ../../nbs/knowledge/02_tables.ipynb #9baaf30e
 def _cell(value: object, place: str) -> str:
     if value is not None and not isinstance(value, str | Real):
         raise InputError(f"{place}: expected text, not {type(value).__name__}")
@@ -370,7 +372,7 @@ def _cell(value: object, place: str) -> str:
 def item_facts(item: object, place: str) -> list[Fact]:
     "The facts of one item of a list."
     if isinstance(item, Fact):
-        return [item]
+        return [triple(item[:3], place, item.wordnet)] if item.relation else item_facts(item.subject, place)
     if isinstance(item, str):
         facts = loose_facts(item.strip(), place) if item.strip() else []
         return [fact for fact in facts if (fact.subject, fact.relation.lower(), fact.object) != NEEDED]  # a header
@@ -425,7 +427,7 @@ def _is_relation(value: object) -> bool:
     "Whether the second of three items is a relation, and not the second of three sentences."
     return isinstance(value, str) and not value.endswith(".") and len(value.split()) < 3 and "," not in value
 
-# %% ../../nbs/knowledge/02_tables.ipynb #342d80c1
+# %% ../../nbs/knowledge/02_tables.ipynb #96f61730
 NO_FACTS = Path(os.devnull)  # as a table: the user's own facts, of which there are none
 
 
@@ -465,6 +467,20 @@ def _kept(text: str, folder: Path) -> Path:
 def saved_facts(kb: Any, folder: Path) -> str:
     "A value for the setting `kb`: the path as it is, or that of a copy of what is in memory."
     return str(kb) if isinstance(kb, str | os.PathLike) else os.path.relpath(_kept(_as_json_lines(kb), folder))
+
+
+def fact_table(kb: Any) -> Path | Facts | None:
+    "What retrieval takes for a user's `kb`: the path of a file, or a table of the facts that are in memory."
+    if kb is None or isinstance(kb, Facts):
+        return kb
+    if isinstance(kb, str) and not os.path.exists(kb) and " " in kb and (kb.endswith(".") or ", " in kb):
+        raise InputError(f"{kb}: no such file; to give the facts themselves, put them in a list")
+    if isinstance(kb, str | os.PathLike):
+        return Path(os.path.expanduser(kb))
+    facts = collect(fact for number, item in enumerate(_items(kb), 1) for fact in item_facts(item, f"fact {number}"))
+    if not len(facts):
+        raise InputError("kb holds no facts")
+    return facts
 
 
 @contextmanager
