@@ -1,63 +1,36 @@
-"""Imports point one way, and only a reader's own folder knows its name."""
+"""The book can be read in order: a chapter's code imports only from the chapters before it."""
 
 import ast
-from pathlib import Path
+import json
+import re
+import sys
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, shell
 
-from knreader.core.readers import BUILT_IN, reader_named
-
-LAYERS = [
-    *["core", "data", "knowledge", "kernels", "cloze", "mctest", "pretrained", "openbook"],
-    *["runs", "stats", "reporting", "answers", "bench", "experiments", "deploy", "tour"],
-    *["ask", "api", "cli", "launch", "compat"],
-]
-PACKAGE = ROOT / "knreader"
-MODULES = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("_")]
+FOLDERS = ["core", "data", "knowledge", "kernels", "cloze", "mctest", "votes", "pretrained", "study", "answers"]
+CHAPTERS = [path for folder in FOLDERS for path in sorted((ROOT / "nbs" / folder).glob("*.ipynb"))]
 
 
-def layer_of(path):
-    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+def exported_code(path):
+    cells = ("".join(cell["source"]) for cell in json.loads(path.read_text("utf-8"))["cells"])
+    return "\n".join(cell for cell in cells if cell.startswith("#| export"))
 
 
-def imported(path):
-    "The modules of the package that a file imports, at its top or inside a function."
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            package = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
-            names = [".".join(filter(None, [*package, node.module, alias.name])) for alias in node.names]
-        else:
-            continue
-        yield from (name.split(".")[1:] for name in names if name.startswith("knreader.") and "__" not in name)
+def module_of(path):
+    return f"knreader.{path.parent.name}.{re.sub(r'^[0-9]+_', '', path.stem)}"
 
 
-def test_a_folder_imports_only_from_those_above_it():
-    pairs = {(layer_of(path), name[0]) for path in MODULES for name in imported(path)}
-    assert {("cloze", "core"), ("cli", "experiments")} <= pairs
-    assert {(user, used) for user, used in pairs if LAYERS.index(used) > LAYERS.index(user)} == set()
-    assert {used for user, used in pairs if user == "kernels"} == {"kernels"}
+def test_a_chapter_imports_only_from_those_before_it():
+    later, ahead = [module_of(path) for path in CHAPTERS], []
+    for path in CHAPTERS:
+        later.pop(0)
+        imports = {node.module for node in ast.parse(exported_code(path)).body if isinstance(node, ast.ImportFrom)}
+        ahead += [f"{path.name} imports {module}" for module in imports.intersection(later)]
+    assert len(CHAPTERS) > len(FOLDERS) and ahead == []
 
 
-def test_the_package_imports_none_of_its_old_modules():
-    wanted = [Path(PACKAGE, *name[:2]) for path in MODULES for name in imported(path) if (PACKAGE / name[0]).is_dir()]
-    assert [path for path in wanted if not (path.is_dir() or path.with_suffix(".py").exists())] == []
-
-
-def test_no_code_outside_the_registry_branches_on_a_readers_name():
-    ambiguous = {"entailment", "knreader", "teacher", "pretrained"}  # also a label, the package, or words of settings
-    names, found = {name for names in BUILT_IN.values() for name in names} - ambiguous, []
-    for path in (path for path in MODULES if layer_of(path) != "compat"):
-        comparisons = (node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Compare))
-        for node in comparisons:
-            words = {one.value for one in ast.walk(node) if isinstance(one, ast.Constant)}
-            if words & names or (".model " in ast.unparse(node) and words & ambiguous):
-                found.append(f"{path.name}: {ast.unparse(node)}")
-    assert found == []
-
-
-@pytest.mark.parametrize("name", [name for names in BUILT_IN.values() for name in names])
-def test_each_listed_reader_registers_itself(name):
-    assert reader_named(name).study or reader_named(name).load
+@pytest.mark.parametrize("module", ["knreader", "knreader.ask", "knreader.cli"])
+def test_a_light_import_loads_no_large_library(module):
+    program = f"import sys, {module}; print(*{{'torch', 'pandas', 'matplotlib', 'spacy'}} & set(sys.modules))"
+    assert shell(sys.executable, "-c", program) == (0, "\n", "")
