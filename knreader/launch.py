@@ -20,7 +20,7 @@ from urllib.parse import quote, unquote
 
 from .core.files import draft_of, project_root, say, write_text
 
-# %% ../nbs/launch.ipynb #a81bd5a3
+# %% ../nbs/launch.ipynb #6cae0dbc
 _VALUES = dict.fromkeys("-p --parameters -r --parameters_raw".split(), 2) | dict.fromkeys(
     """-f --parameters_file -y --parameters_yaml -b --parameters_base64 -k --kernel -l --language --engine --cwd
     --autosave-cell-every --stdout-file --stderr-file --log-level --start-timeout --start_timeout
@@ -39,12 +39,6 @@ def _paths(arguments: list[str]) -> list[str]:
     return paths
 
 
-_RUNNERS = (
-    b"knreader.study.report",
-    b"knreader.study.lab",
-)  # what our notebooks import, and those of release 0.1
-
-
 def output_for(arguments: list[str]) -> Path | None:
     "Where the executed notebook should go, if this call is ours to complete."
     paths = _paths(arguments)
@@ -52,7 +46,7 @@ def output_for(arguments: list[str]) -> Path | None:
         return None
     notebook = Path(paths[0])
     with suppress(OSError):
-        if notebook.match("exp_*.ipynb") and any(module in notebook.read_bytes() for module in _RUNNERS):
+        if notebook.match("exp_*.ipynb") and b"from knreader" in notebook.read_bytes():
             return Path(os.path.relpath(project_root() / "runs" / notebook.name))
     return None
 
