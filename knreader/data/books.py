@@ -8,7 +8,7 @@ __all__ = ['Tags', 'Tagger', 'SPELLING', 'COMMON_WORDS', 'SAMPLE_NOTICE', 'SAMPL
            'sample_tags', 'draw_candidates', 'build_questions', 'share_contexts', 'held_out_runs', 'leaked',
            'questions_from_books', 'located', 'common_words', 'load_questions']
 
-# %% ../../nbs/data/05_books.ipynb #e2a6fea6
+# %% ../../nbs/data/05_books.ipynb #3b926f9b
 import random
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -21,7 +21,8 @@ import numpy as np
 
 from ..core.cache import Array, Arrays, cached, digest, from_array, to_array
 from ..core.files import InputError, counted, read_text, say
-from .cbt import Cloze, Questions, book_texts, overlap, pack_questions, read_books, read_cbt
+from ..core.readers import Question
+from .cbt import PackedQuestions, book_texts, overlap, pack_questions, read_books, read_cbt
 from .sources import SAMPLE, Source, book_files, load_vectors, question_source, resolve, vector_source
 from .text import BLANK, Sentence
 
@@ -158,7 +159,7 @@ def draw_candidates(answer: str, pools: Sequence[Sequence[str]], rng: random.Ran
             return tuple(sorted(chosen))
     return None
 
-# %% ../../nbs/data/05_books.ipynb #aa6281fe
+# %% ../../nbs/data/05_books.ipynb #751ed01e
 def build_questions(
     title: str,
     book: Sequence[Sentence],
@@ -166,15 +167,16 @@ def build_questions(
     task: str,  # CN or NE
     seed: int = 0,
     reach: int = 1,
-) -> Iterator[Cloze]:
+) -> Iterator[Question]:
     "Every question of one type that a book allows."
     rng = random.Random(seed)
     typed = [
         {kind: [word for word, found in zip(*pair, strict=True) if found == kind] for kind in _FILL_ORDER[task]}
         for pair in zip(book, types, strict=True)
     ]
+    lines = [" ".join(sentence) for sentence in book]
     for end in range(STORY_SENTENCES, len(book), reach):
-        story, window = tuple(book[end - STORY_SENTENCES : end]), typed[end - STORY_SENTENCES : end]
+        story, window = "\n".join(lines[end - STORY_SENTENCES : end]), typed[end - STORY_SENTENCES : end]
         pools = [list(dict.fromkeys(word for words in window for word in words[kind])) for kind in _FILL_ORDER[task]]
         for position in range(end, min(end + reach, len(book))):
             sentence = book[position]
@@ -182,30 +184,37 @@ def build_questions(
                 if types[position][offset] != task or word not in pools[0] or BLANK in sentence:
                     continue
                 if candidates := draw_candidates(word, pools, rng):
-                    question = (*sentence[:offset], BLANK, *sentence[offset + 1 :])
-                    yield Cloze(story, question, candidates, word, title, position)
+                    question, answer = (
+                        " ".join([*sentence[:offset], BLANK, *sentence[offset + 1 :]]),
+                        candidates.index(word),
+                    )
+                    yield Question(
+                        0, story, question, candidates, answer, tokenised=True, source=title, position=position
+                    )
 
-# %% ../../nbs/data/05_books.ipynb #0b17efb6
-def _moved(cloze: Cloze, first: Cloze, words: set[str], rng: random.Random) -> Cloze:
+# %% ../../nbs/data/05_books.ipynb #5f85f589
+def _moved(cloze: Question, first: Question, words: set[str], rng: random.Random) -> Question:
     "A question on the story of `first`, which has these words."
-    kept = [word for word in cloze.candidates if word in words]
-    spare = [word for word in first.candidates if word not in kept]
-    others = rng.sample(spare, min(len(spare), len(cloze.candidates) - len(kept)))
-    return replace(cloze, story=first.story, candidates=tuple(sorted(kept + others)) if others else tuple(kept))
+    kept = [word for word in cloze.options if word in words]
+    spare = [word for word in first.options if word not in kept]
+    others = rng.sample(spare, min(len(spare), len(cloze.options) - len(kept)))
+    options = tuple(sorted(kept + others) if others else kept)
+    return replace(cloze, story=first.story, options=options, answer=options.index(cloze.options[cloze.answer]))
 
 
-def share_contexts(clozes: Iterable[Cloze], reach: int) -> Iterator[tuple[Cloze, int]]:
+def share_contexts(clozes: Iterable[Question], reach: int) -> Iterator[tuple[Question, int]]:
     "Each question on its group's story, and how many sentences then lie between the two."
     rng = random.Random(0)
     first = None
-    words = set[str]()
+    before, words = list[str](), set[str]()  # the sentences and the words of its story
     for cloze in clozes:
-        common = overlap(first.story, cloze.story) if first else 0
-        missing = len(cloze.story) - common
-        if first and common and 0 < missing < reach and cloze.answer in words:
+        story = cloze.story.split("\n")
+        common = overlap(before, story)
+        missing = len(story) - common
+        if first and common and 0 < missing < reach and cloze.options[cloze.answer] in words:
             yield _moved(cloze, first, words, rng), missing
         else:
-            first, words = cloze, set[str]().union(*cloze.story)
+            first, before, words = cloze, story, set(cloze.story.split())
             yield cloze, 0
 
 # %% ../../nbs/data/05_books.ipynb #3bb23cea
@@ -231,7 +240,7 @@ def leaked(book: Sequence[Sentence], held_out: set[int]) -> Array:
     starts = np.flatnonzero([run in held_out for run in hashes.tolist()])
     return np.isin(np.arange(len(book)), sentence[starts[:, None] + np.arange(_RUN)])
 
-# %% ../../nbs/data/05_books.ipynb #4698011e
+# %% ../../nbs/data/05_books.ipynb #05aa5197
 def questions_from_books(
     paths: Sequence[Path],
     task: str,
@@ -240,7 +249,7 @@ def questions_from_books(
     held_out: Sequence[Path] = (),  # books that no passage may overlap
     notes: bool = False,  # whether to keep captions and footnotes, as CBT does
     common: Collection[str] = (),  # if any are given, every other noun counts as an entity
-) -> Iterator[Cloze]:
+) -> Iterator[Question]:
     "The questions of every book in some files."
     runs = held_out_runs(book for path in held_out for _, book in read_books(path, notes))
     count = 0
@@ -260,20 +269,20 @@ def questions_from_books(
         place = paths[0] if len(paths) == 1 else f"{paths[0]} and the other books"
         raise InputError(f"{place}: no {task} question can be built; one takes 21 sentences, ten nouns and a repeat")
 
-# %% ../../nbs/data/05_books.ipynb #3b758d48
-def located(clozes: Iterable[Cloze], paths: Sequence[Path]) -> Iterator[Cloze]:
+# %% ../../nbs/data/05_books.ipynb #e28f1e1a
+def located(clozes: Iterable[Question], paths: Sequence[Path]) -> Iterator[Question]:
     "The same questions, with their book and position where the books show them."
     places = {
-        tuple(book[end - 3 : end]): (title, end)
+        tuple(map(" ".join, book[end - 3 : end])): (title, end)
         for path in paths
         for title, book in read_books(path, notes=True)
         for end in range(3, len(book))
     }
     for cloze in clozes:
-        title, position = places.get(cloze.story[-3:], (cloze.book, cloze.position))
-        yield replace(cloze, book=title, position=position)
+        title, position = places.get(tuple(cloze.story.split("\n")[-3:]), (cloze.source, cloze.position))
+        yield replace(cloze, source=title, position=position)
 
-# %% ../../nbs/data/05_books.ipynb #09bf7070
+# %% ../../nbs/data/05_books.ipynb #575d12aa
 def _as_read(paths: Sequence[Path]) -> list[str]:
     "A digest of what is kept of each file of books, unless that is all of it."
 
@@ -287,7 +296,7 @@ def _as_read(paths: Sequence[Path]) -> list[str]:
 def _training_file(path: Path, reach: int) -> Arrays:
     flaws, gaps = list[str](), set[int]()
 
-    def noted(cloze: Cloze, gap: int) -> Cloze:
+    def noted(cloze: Question, gap: int) -> Question:
         gaps.add(gap)
         return cloze
 
@@ -305,7 +314,7 @@ def common_words(data: str = "auto") -> list[str]:
 
 def load_questions(
     task: str, split: str, data: str = "auto", reach: int = 1, entities: str = "names"
-) -> tuple[Questions, Source]:
+) -> tuple[PackedQuestions, Source]:
     "The questions of one split, and where they came from."
     source, training = question_source(task, split, data), split == "train"
     official, reach = source.kind == "official", reach if training else 1
@@ -334,4 +343,4 @@ def load_questions(
         books = others if official else source.paths + others
         arrays = cached("questions", digest(1, version("nltk"), task, reach, *files, *_as_read(books), *common), make)
     how = from_array(arrays["as read"]) if "as read" in arrays else {"reach": reach}
-    return Questions.from_arrays(arrays), replace(source, **how)
+    return PackedQuestions.from_arrays(arrays), replace(source, **how)

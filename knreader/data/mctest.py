@@ -4,20 +4,22 @@
 
 # %% auto #0
 __all__ = ['LETTERS', 'MAX_STORY', 'MAX_QUESTION', 'LABELS', 'Choice', 'Story', 'cells_of', 'read_stories', 'answer_file',
-           'read_mctest', 'read_scores', 'Selection', 'read_wikiqa', 'read_snli']
+           'read_mctest', 'mctest_questions', 'by_story', 'read_scores', 'Selection', 'read_wikiqa', 'read_snli']
 
-# %% ../../nbs/data/06_mctest.ipynb #647f9587
+# %% ../../nbs/data/06_mctest.ipynb #dc35624d
 import csv
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 from ..core.cache import Array
 from ..core.files import InputError, read_lines, read_text
+from ..core.readers import Question
 from .text import as_seen, plain
 
 # %% ../../nbs/data/06_mctest.ipynb #35f0c38a
@@ -114,7 +116,7 @@ def read_stories(path: Path) -> list[Story]:
         raise InputError(f"{path}: the file holds no stories")
     return stories
 
-# %% ../../nbs/data/06_mctest.ipynb #24d0f331
+# %% ../../nbs/data/06_mctest.ipynb #d9a09196
 def answer_file(path: Path) -> Path:
     "The `.ans` file that goes with a file of stories."
     if str(path) == "-":
@@ -155,6 +157,29 @@ def read_mctest(path: Path) -> list[Story]:
         return replace(story, questions=tuple(replace(one, answer=LETTERS.index(letter)) for one, letter in pairs))
 
     return [answered(story, letters) for story, (_, letters) in zip(stories, rows, strict=True)]
+
+
+def mctest_questions(path: Path, answers: bool = True) -> list[Question]:
+    "The questions of a file in MCTest's format."
+    return [
+        Question(
+            f"{story.name}.{n}",
+            story.text,
+            one.question,
+            one.options,
+            one.answer,
+            place=f"{path}, line {story.line}",
+            source=story.name,
+            needs=one.needs,
+        )
+        for story in (read_mctest if answers else read_stories)(path)
+        for n, one in enumerate(story.questions, 1)
+    ]
+
+
+def by_story(questions: Iterable[Question]) -> list[list[Question]]:
+    "The same questions, with neighbours that share a story in one list."
+    return [list(group) for _, group in groupby(questions, lambda one: (one.source, one.story))]
 
 # %% ../../nbs/data/06_mctest.ipynb #73eb34cd
 def read_scores(path: Path) -> Array:
