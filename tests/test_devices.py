@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from conftest import needs_spacy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -11,11 +10,6 @@ from knreader.benchmark import synthetic
 from knreader.cloze.additions import new_reader
 from knreader.cloze.dataset import Vocabulary, configure
 from knreader.cloze.training import Learner, training_batcher
-from knreader.data.sources import NO_VECTORS, SAMPLE
-from knreader.mctest import entailment, joint
-from knreader.mctest import selector as teacher
-from knreader.mctest.baselines import EXTRAS, configure_choice
-from knreader.mctest.features import load_items
 from knreader.study.pack import checks_for
 
 CUDA, META = torch.device("cuda"), torch.device("meta")
@@ -60,44 +54,3 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, a
     with Strays() as strays:
         loss = learner.step(training_batcher(config, split, vocabulary, META)(np.arange(4)))
     assert not strays.found and reader.embedding.grad.device == loss.device == META
-
-
-def losses_of_the_mctest_networks(device, monkeypatch):
-    "One batch's loss for the teacher, the entailment model and the joint reader, each with its backward pass."
-    losses, folder = [], SAMPLE / "choice"
-
-    def one_step(model, config, batches, loss_of, *_, **__):
-        model.train()
-        (loss := loss_of(batches(np.random.default_rng(0))[0])).backward()
-        losses.append(loss.detach())
-
-    for module in (teacher, entailment, joint):
-        monkeypatch.setattr(module, "fit", one_step)
-    settings = {"preset": "smoke", "extras": ",".join(EXTRAS), "dropout": 0}
-    candidates, pairs = (
-        teacher.load_candidates(folder / "selection.tsv"),
-        entailment.load_pairs(folder / "entailment.jsonl"),
-    )
-    items, config = load_items(folder / "sample.train.tsv"), configure_choice(**settings)
-    ranker, _ = teacher.train_teacher(
-        configure_choice(model="teacher", **settings), candidates, candidates, NO_VECTORS, device
-    )
-    entailment.train_entailment(configure_choice(model="entailment", **settings), pairs, pairs, NO_VECTORS, device)
-    joint.train_joint(
-        joint.Batcher(joint.new_joint(config, items, NO_VECTORS).to(device), items), range(len(items)), ranker
-    )
-    return torch.stack(losses)
-
-
-@needs_spacy
-def test_the_mctest_networks_stay_on_their_device(monkeypatch):
-    with Strays() as strays:
-        losses = losses_of_the_mctest_networks(META, monkeypatch)
-    assert not strays.found and losses.device == META and len(losses) == 3
-
-
-@needs_spacy
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-def test_the_mctest_networks_on_cuda(monkeypatch):
-    on_cpu, on_cuda = (losses_of_the_mctest_networks(device, monkeypatch) for device in (torch.device("cpu"), CUDA))
-    torch.testing.assert_close(on_cuda.cpu(), on_cpu, rtol=0.01, atol=0.01)

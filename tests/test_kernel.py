@@ -6,7 +6,6 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,8 +15,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from knreader.kernels import bigru as native
-from knreader.kernels.bigru import BiGRU, Layout, run_cudnn
+from knreader.kernels.bigru import BiGRU, Layout, has_kernel, run_cudnn, without_kernel
 
 needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="needs a C++ compiler")
 MANY = [3, 9, 12] * 50  # more sequences than a tile has rows, and more tokens than a block
@@ -55,10 +53,10 @@ def test_outputs_and_gradients_equal_nn_gru(path, lengths, width, hidden, starte
     expected = torch.stack([each[n][at] for n, at in zip(sequence, layout.forward, strict=True)])
     inputs, gradient = [vectors, *bigru.parameters(), *([initial] if started else [])], torch.randn_like(expected)
     run, before = partial(run_cudnn, bigru.gru) if path == "as for cuDNN" else bigru, torch.get_num_threads()
-    assert path not in ("fp32", "bf16") or native.available()
+    assert path not in ("fp32", "bf16") or has_kernel()
     torch.set_num_threads(threads)
     try:
-        with patch.object(native, "available", return_value=path != "pure torch"):
+        with without_kernel(path == "pure torch"):
             found = run(vectors, rows, layout, initial)
         ours = found, *torch.autograd.grad(found, inputs, gradient)
     finally:
@@ -70,14 +68,12 @@ def test_outputs_and_gradients_equal_nn_gru(path, lengths, width, hidden, starte
 
 USE_TWICE = """
 import numpy as np, torch
-from knreader.kernels import bigru as native
-from knreader.kernels.bigru import BiGRU
-from knreader.kernels.bigru import Layout
+from knreader.kernels.bigru import BiGRU, Layout, has_kernel
 bigru, vectors = BiGRU(2, 3), torch.randn(4, 2)
 for _ in range(2):
     found = bigru(vectors, torch.arange(4), Layout.everywhere(np.array([4])))
     torch.testing.assert_close(found, bigru.gru(vectors)[0])
-print(native.available())
+print(has_kernel())
 """
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NEAR', 'WIDE', 'FEATURES', 'owners', 'around', 'named_features', 'with_question_reads', 'gated', 'SecondLook',
-           'LearnedMixing', 'Weighted', 'WholeStory', 'new_reader']
+           'LearnedMixing', 'Weighted', 'WholeStory', 'new_reader', 'assemble']
 
 # %% ../../nbs/cloze/09_additions.ipynb #156589ec
 from dataclasses import replace
@@ -157,7 +157,7 @@ class LearnedMixing(KnReader):
         gamma = (self.offset + own + known).sigmoid()
         return gamma[:, 0], gamma[:, 1:].mT
 
-# %% ../../nbs/cloze/09_additions.ipynb #37678f60
+# %% ../../nbs/cloze/09_additions.ipynb #b6992120
 class Weighted(ASReader):
     "Eq. 13 with no facts: its four terms are then the same, and each has a weight that starts at 1."
 
@@ -199,8 +199,12 @@ def _with_additions(network: type[ASReader], *additions: type[ASReader]) -> type
 
 
 def new_reader(config: Config, words: int) -> ASReader:
-    "An untrained reader of the kind that the config names, with the additions that it asks for."
-    network = reader_named(config.model).network
+    "An untrained reader of the kind that the config names."
+    return assemble(reader_named(config.model).network, config, words)
+
+
+def assemble(network: type[ASReader], config: Config, words: int) -> ASReader:
+    "An untrained reader, with the additions that the config asks for."
     wanted = {
         Weighted: config.weighting == "learned",
         SecondLook: (config.matching, config.rereading) != ("none", "none"),

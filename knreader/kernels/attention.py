@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['gather', 'dots', 'mix']
 
-# %% ../../nbs/kernels/02_attention.ipynb #ea64e9bf
+# %% ../../nbs/kernels/02_attention.ipynb #715670a2
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import bigru as native
+from .bigru import uses_kernel
 
 # %% ../../nbs/kernels/02_attention.ipynb #407de5c2
 def gather(table: Tensor, rows: Tensor) -> Tensor:
@@ -49,13 +49,13 @@ class _Mix(torch.autograd.Function):
         d_weights = torch.ops.knreader.dots(gradient, own, table, rows)[:, 0]
         return d_weights, torch.ops.knreader.mix(weights, len(table), rows, gradient, own), None
 
-# %% ../../nbs/kernels/02_attention.ipynb #28ba6347
+# %% ../../nbs/kernels/02_attention.ipynb #5fe31dff
 def _natively(table: Tensor, rows: Tensor) -> bool:
     if table.device.type != "cpu" or table.dtype != torch.float32 or not rows.numel():
         return False
     if int(rows.max()) >= len(table):
         raise IndexError("a row lies outside its table")
-    return rows.dtype == torch.int64 and native.wanted()
+    return rows.dtype == torch.int64 and uses_kernel()
 
 
 def dots(
