@@ -2,9 +2,9 @@
 
 from hypothesis import strategies as st
 
+from knreader.core.readers import Fact
 from knreader.data.cbt import Cloze
 from knreader.data.text import BLANK
-from knreader.knowledge.facts import Fact
 
 WORDS = "hen hens Hen fox foxes egg laid lay barn ran run the of will can , red".split()
 words = st.sampled_from(WORDS)

@@ -13,7 +13,7 @@ from conftest import ROOT, needs_spacy, shell
 from scipy.special import logit, softmax
 
 from knreader.ask import ask
-from knreader.core.checkpoints import REVISIONS, load_model
+from knreader.core.hub import REVISIONS, load_model
 from knreader.core.readers import load_reader
 from knreader.data.question_files import read_questions
 from knreader.data.sources import SAMPLE

@@ -6,7 +6,7 @@
 __all__ = ['Span', 'NO_STORY', 'PROPOSED', 'MAX_OPTIONS', 'MOST_TRIED', 'tidy', 'spans_of', 'shaded', 'Typed', 'typed_story',
            'unknown_words', 'propose_candidates', 'fill_blank', 'recased', 'choose', 'ask']
 
-# %% ../../nbs/answers/02_asking.ipynb #a2ce513d
+# %% ../../nbs/answers/02_asking.ipynb #294fbe71
 import os
 import re
 from collections import Counter
@@ -25,7 +25,7 @@ from ..cloze.prepare import with_phrases_joined
 from ..cloze.readers import ClozeAnswerer
 from ..core.cache import Array
 from ..core.files import InputError, read_text, say
-from ..core.readers import BLANKS, Question, load_reader
+from ..core.readers import BLANKS, Fact, Question, load_reader
 from ..data.cbt import MAX_CANDIDATES, Cloze, Questions, mentions, pack_questions
 from ..data.mctest import MAX_QUESTION, MAX_STORY, Choice, Story
 from ..data.sources import at_hand, fact_source
@@ -44,7 +44,7 @@ from knreader.data.text import (
     without_licence,
     without_notes,
 )
-from ..knowledge.facts import Fact, as_written, fact_parts
+from ..knowledge.facts import as_written, fact_parts
 from ..knowledge.retrieval import grouped, joined, phrase_token, phrases_among, retrieve
 from knreader.knowledge.search import (
     content,

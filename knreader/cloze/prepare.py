@@ -7,7 +7,7 @@ __all__ = ['as_cloze', 'packed', 'unpacked', 'given_facts', 'with_more_facts', '
            'partners', 'exchanged', 'cues', 'planted', 'rewire', 'retrieved', 'with_facts', 'own_split', 'thinned',
            'provenance', 'ruled_out', 'prepare']
 
-# %% ../../nbs/cloze/02_prepare.ipynb #4c83b712
+# %% ../../nbs/cloze/02_prepare.ipynb #435473f1
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from .batches import training_order
 from .dataset import HIDDEN, Config, Dataset, Split, borrowed, word_counts
 from ..core.cache import Array, Arrays, cached, checksum, digest
 from ..core.files import InputError, say
-from ..core.readers import BLANKS, Question
+from ..core.readers import BLANKS, Fact, Question
 from ..data.books import load_questions
 from ..data.cbt import Cloze, Questions, flaw, join_questions, pack_questions
 from ..data.question_files import own_provenance, own_splits
@@ -39,7 +39,7 @@ from knreader.data.sources import (
     vector_source,
 )
 from ..data.text import BLANK, Sentence, is_stop_word, lemma, sentences, tokenize
-from ..knowledge.facts import Fact, Facts, collect, listed, relation_key, select
+from ..knowledge.facts import Facts, collect, listed, relation_key, select
 from knreader.knowledge.retrieval import (
     Index,
     joined,

@@ -7,7 +7,7 @@ __all__ = ['CHECKPOINT_VERSION', 'SAVE_EVERY', 'Trained', 'save_checkpoint', 'lo
            'correctness', 'first_reader', 'precision_of', 'Learner', 'Progress', 'training_batcher', 'Paused', 'fit',
            'positive_control']
 
-# %% ../../nbs/cloze/06_training.ipynb #ad5a4191
+# %% ../../nbs/cloze/06_training.ipynb #286244ae
 import math
 import random
 import time
@@ -29,11 +29,12 @@ from .dataset import Config, Dataset, Split, Vocabulary, configure, training_voc
 from ..core.cache import Array, from_array, group, nest, save_arrays, to_array
 from ..core.checkpoints import as_tensors, opened, restore_state, save_state, weights_of
 from ..core.files import InputError, bar, say_progress
+from ..core.readers import Fact
 from ..data.cbt import Cloze, Questions, pack_questions
 from ..data.sources import NO_VECTORS, Vectors
 from ..data.text import BLANK
 from ..kernels.bigru import BiGRU, available, has_bf16, release_memory
-from ..knowledge.facts import Fact, collect
+from ..knowledge.facts import collect
 
 # %% ../../nbs/cloze/06_training.ipynb #fcd935f6
 CHECKPOINT_VERSION = 1

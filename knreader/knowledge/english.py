@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['PATTERNS', 'names_in', 'in_english']
 
-# %% ../../nbs/knowledge/03_english.ipynb #f26ab982
+# %% ../../nbs/knowledge/03_english.ipynb #d000d940
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from itertools import pairwise
 
+from ..core.readers import Fact
 from ..data.text import STOP_WORDS
-from .facts import Fact, as_written
+from .facts import as_written
 
 # %% ../../nbs/knowledge/03_english.ipynb #26bf12a9
 _DETERMINED = frozenset(

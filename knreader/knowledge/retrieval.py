@@ -6,7 +6,7 @@
 __all__ = ['phrase_token', 'phrases_among', 'spaced', 'grouped', 'joined', 'joined_fact', 'Index', 'retrieve', 'sentence_rows',
            'scrambled']
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #0915ae77
+# %% ../../nbs/knowledge/04_retrieval.ipynb #48eeb9c2
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,9 +17,10 @@ import numpy as np
 
 from ..core.cache import Array, Arrays, to_array
 from ..core.files import counted
+from ..core.readers import Fact
 from ..data.cbt import Questions, ranges
 from ..data.text import is_stop_word, lemma, other_numbers, tokenize, uncased, written
-from .facts import Fact, Facts
+from .facts import Facts
 
 # %% ../../nbs/knowledge/04_retrieval.ipynb #8738910e
 def phrase_token(candidate: str) -> str:

@@ -6,7 +6,7 @@
 __all__ = ['PER_OPTION', 'typed_question', 'typed_candidates', 'facts_for', 'facts_about', 'content', 'words_of', 'held_by',
            'options_in', 'facts_for_options', 'pasted', 'Retriever', 'nearest']
 
-# %% ../../nbs/knowledge/05_search.ipynb #0a927b86
+# %% ../../nbs/knowledge/05_search.ipynb #e33ab5a2
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -22,13 +22,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..core.cache import Array, Arrays, cached, digest, from_array
-from ..core.checkpoints import fingerprint, load_model, tokens_for
 from ..core.files import InputError, counted, say
-from ..core.readers import BLANKS, Question
+from ..core.hub import fingerprint, load_model, tokens_for
+from ..core.readers import BLANKS, Fact, Question
 from ..data.cbt import MAX_CANDIDATES, Cloze, pack_questions
 from ..data.text import BLANK, Sentence, is_stop_word, lemma, other_numbers, plain, sentences, tokenize, uncased
 from .english import in_english, names_in
-from .facts import WORTH_CACHING, Fact, Facts, fact_parts, select
+from .facts import WORTH_CACHING, Facts, fact_parts, select
 from .retrieval import Index, joined, phrase_token, phrases_among, retrieve
 from .tables import load_facts, own_facts, say_notes, stored_facts
 

@@ -7,7 +7,7 @@ __all__ = ['Top', 'NEEDED', 'Lines', 'MAX_FACTS', 'NO_FACTS', 'widest_row', 'cel
            'find_columns', 'LeftOut', 'stored_facts', 'say_notes', 'read_facts', 'load_facts', 'item_facts',
            'own_facts', 'json_facts', 'saved_facts', 'fact_table', 'facts_file']
 
-# %% ../../nbs/knowledge/02_tables.ipynb #14672ea4
+# %% ../../nbs/knowledge/02_tables.ipynb #fa1c2043
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,8 +19,8 @@ from typing import Any
 
 from ..core.cache import cache_folder, digest
 from ..core.files import InputError, write_text
-from ..core.readers import Question
-from .facts import WORTH_CACHING, Fact, as_written, loose_facts, sentence_facts, triple
+from ..core.readers import Fact, Question
+from .facts import WORTH_CACHING, as_written, loose_facts, sentence_facts, triple
 
 # %% ../../nbs/knowledge/02_tables.ipynb #7408b91a
 import csv

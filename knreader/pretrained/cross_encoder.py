@@ -7,7 +7,7 @@ __all__ = ['MOST_WORDS', 'TUNED_VERSION', 'SHIPPED', 'RANKER', 'SHORTLIST', 'pro
            'pairs_of', 'CrossEncoder', 'fine_tune', 'save_tuned', 'load_tuned', 'PretrainedAnswerer', 'ranked',
            'shortlist', 'entailed', 'PretrainedPartsAnswerer']
 
-# %% ../../nbs/pretrained/02_cross_encoder.ipynb #83a1e92d
+# %% ../../nbs/pretrained/02_cross_encoder.ipynb #8424d55b
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,17 +22,9 @@ from scipy.special import expit, softmax
 from torch import Tensor, nn
 
 from ..core.cache import Array, Arrays, cached, checksum, digest, group, save_arrays, to_array
-from knreader.core.checkpoints import (
-    as_tensors,
-    entailment_log_odds,
-    fingerprint,
-    in_batches,
-    load_model,
-    opened,
-    tokens_for,
-    weights_of,
-)
+from ..core.checkpoints import as_tensors, opened, weights_of
 from ..core.files import InputError, counted
+from ..core.hub import entailment_log_odds, fingerprint, in_batches, load_model, tokens_for
 from ..core.readers import Cases, Prediction, Question, Reader, Run, Scores, add_reader, defaults
 from ..data.sources import Source
 from ..data.text import written

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROMPT_FACTS', 'LANGUAGE_MODEL', 'told', 'ending_scores', 'Prompt', 'LanguageReader']
 
-# %% ../../nbs/pretrained/01_language.ipynb #5adfafd0
+# %% ../../nbs/pretrained/01_language.ipynb #f58ce83b
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +16,11 @@ from ..cloze.dataset import Config, Split
 from ..cloze.readers import SHIPPED, ClozeAnswerer, NetworkAnswerer, effect, shown_fact
 from ..cloze.training import load_checkpoint
 from ..core.cache import Array
-from ..core.checkpoints import load_model
 from ..core.files import counted
-from ..core.readers import Reader, add_reader
+from ..core.hub import load_model
+from ..core.readers import Fact, Reader, add_reader
 from ..data.text import BLANK, written
 from ..knowledge.english import in_english
-from ..knowledge.facts import Fact
 from ..knowledge.retrieval import spaced
 
 # %% ../../nbs/pretrained/01_language.ipynb #1787da65

@@ -8,7 +8,7 @@ __all__ = ['MAX_BOOK', 'OPEN_BOOK_VERSION', 'OPEN_BOOK', 'SHIPPED', 'OpenBookCon
            'steps_of', 'rate_share', 'tune', 'save_adapters', 'load_adapters', 'split_questions', 'split_options',
            'predictions_of', 'Explained', 'OpenBookAnswerer']
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #ad4b5e47
+# %% ../../nbs/pretrained/03_open_book.ipynb #7be0bc3a
 import math
 import time
 from collections.abc import Iterable, Sequence
@@ -23,21 +23,14 @@ from scipy.special import softmax
 from torch import Tensor, nn
 
 from ..core.cache import Array, digest, group, save_arrays, to_array
-from knreader.core.checkpoints import (
-    as_tensors,
-    entailment_log_odds,
-    fingerprint,
-    load_model,
-    opened,
-    restore_state,
-    save_state,
-    weights_of,
-)
+from ..core.checkpoints import as_tensors, opened, restore_state, save_state, weights_of
 from ..core.files import InputError, bar, counted, say
+from ..core.hub import entailment_log_odds, fingerprint, load_model
 from knreader.core.readers import (
     BLANKS,
     Answerer,
     Cases,
+    Fact,
     Prediction,
     Provenance,
     Question,
@@ -55,7 +48,7 @@ from ..data.question_files import own_provenance, own_splits, read_questions
 from ..data.sources import SPLITS, Source
 from ..data.text import sentences, written
 from ..knowledge.english import in_english
-from ..knowledge.facts import Fact, sentence_facts
+from ..knowledge.facts import sentence_facts
 from ..knowledge.search import Retriever, nearest
 from ..knowledge.tables import load_facts, own_facts
 from ..mctest.baselines import pick

@@ -7,7 +7,7 @@ __all__ = ['WORDS', 'WIDTH', 'ENCODER', 'ACTIONS', 'EVERYDAY', 'KINDS', 'commone
            'neighbours', 'make_meanings', 'Claim', 'Claims', 'Writer', 'made_questions', 'Examples', 'fit_matchers',
            'shown_in_manual', 'write_meanings', 'write_matchers', 'write_votes']
 
-# %% ../../nbs/votes/02_matcher_training.ipynb #ffb31266
+# %% ../../nbs/votes/02_matcher_training.ipynb #7961dae4
 import random
 import re
 from collections import Counter, defaultdict
@@ -27,13 +27,14 @@ from ..cloze.dataset import Dataset, Split, configure
 from ..cloze.prepare import thinned, with_facts
 from ..cloze.training import Trained, load_checkpoint, probabilities
 from ..core.cache import Array
-from ..core.checkpoints import load_model
 from ..core.files import read_text
+from ..core.hub import load_model
+from ..core.readers import Fact
 from ..data.books import load_questions
 from ..data.cbt import Cloze, Questions, join_questions, pack_questions
 from ..data.sources import NO_VECTORS, Vectors, book_files, fact_source, load_vectors, vector_source
 from ..data.text import BLANK, Sentence, is_stop_word, lemma, split_sentences, without_licence
-from ..knowledge.facts import Fact, Facts
+from ..knowledge.facts import Facts
 from ..knowledge.tables import load_facts
 from .fact_reader import FactReader, fit_votes, save_votes
 from knreader.votes.matching import (

@@ -8,7 +8,7 @@ __all__ = ['WEIGHTS', 'MEANINGS_VERSION', 'NEGATORS', 'CLAUSE_OPENERS', 'DETERMI
            'look_up', 'relation_words', 'denied', 'Comparison', 'Comparer', 'passages', 'with_passages',
            'with_listed_facts', 'summed', 'by_candidate', 'Matcher', 'Matchers', 'load_matchers']
 
-# %% ../../nbs/votes/01_matching.ipynb #b692104e
+# %% ../../nbs/votes/01_matching.ipynb #3dbd8c2c
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -25,11 +25,12 @@ from torch import Tensor, nn
 from ..cloze.dataset import HIDDEN, Split
 from ..core.cache import Array, group, nest, save_arrays, to_array
 from ..core.checkpoints import as_tensors, opened, weights_of
+from ..core.readers import Fact
 from ..data.cbt import Questions, ranges
 from ..data.text import BLANK, Sentence, is_stop_word, lemma, split_sentences
 from ..kernels.attention import dots, mix
 from ..kernels.bigru import upload
-from ..knowledge.facts import RELATIONS, Fact, listed
+from ..knowledge.facts import RELATIONS, listed
 
 # %% ../../nbs/votes/01_matching.ipynb #3eb32325
 WEIGHTS = Path(str(files("knreader"))) / "weights"

@@ -6,7 +6,7 @@
 __all__ = ['SYNONYMS', 'LINK', 'SHIPPED', 'MENDS', 'UNTRAINED', 'NOT_JOINT', 'with_a_blank', 'matches', 'reworded', 'links',
            'Tally', 'tally', 'ChoiceAnswerer', 'WindowAnswerer', 'answer', 'JointAnswerer', 'load_joint']
 
-# %% ../../nbs/votes/04_options.ipynb #46e86131
+# %% ../../nbs/votes/04_options.ipynb #04e7a2ed
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from copy import copy
@@ -25,6 +25,7 @@ from ..core.files import counted
 from knreader.core.readers import (
     BLANKS,
     Answerer,
+    Fact,
     Prediction,
     Question,
     Reader,
@@ -37,7 +38,6 @@ from ..data.books import SAMPLE_READER_NOTICE
 from ..data.cbt import Cloze, pack_questions
 from ..data.mctest import Story
 from ..data.text import BLANK, Sentence, split_sentences, written
-from ..knowledge.facts import Fact
 from ..knowledge.search import content, facts_for_options, held_by, options_in, pasted, words_of
 from ..mctest.baselines import ABSENT, ChoiceConfig, pick, window_terms
 from ..mctest.entailment import Entailment, entailed
