@@ -14,7 +14,7 @@ from conftest import shell
 
 from knreader.cloze.dataset import configure
 from knreader.study import sweeps
-from knreader.study.results import read_plan
+from knreader.study.sweeps import read_plan
 from knreader.study.runs import Workspace
 
 PLAN = 'preset = "smoke"\n[[runs]]\nseed = [1, 2, 3]\nbudget = 9600\nvalidate_every = 960\n'
@@ -109,12 +109,12 @@ def test_an_empty_grid_is_not_passed_over(cli):
 
 def test_workers_are_counted_by_the_memory(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(sweeps, "MEMORY_LIMIT", 16 * 10**9)
+    monkeypatch.setattr("distributed.system.MEMORY_LIMIT", 16 * 10**9)
     assert sweeps._default_workers("cpu") == 8
 
 
 @pytest.mark.parametrize(("limit", "warnings"), [(10**9, 1), (4 * 10**9, 0), (0, 0)])
-def test_a_worker_with_little_memory_is_warned_of_when_it_joins(monkeypatch, capsys, limit, warnings):
+def test_a_worker_with_little_memory_is_warned_of_when_it_joins(capsys, limit, warnings):
     workers = {}
 
     def ready():
@@ -123,8 +123,7 @@ def test_a_worker_with_little_memory_is_warned_of_when_it_joins(monkeypatch, cap
         if len(workers) > 3:
             raise TimeoutError
 
-    client = Mock(nthreads=lambda: workers, scheduler_info=lambda n_workers: {"workers": workers})
-    monkeypatch.setattr(sweeps, "as_completed", lambda: Mock(has_ready=ready))
+    client = Mock(scheduler_info=lambda n_workers: {"workers": workers}, submit=Mock(return_value=Mock(done=ready)))
     with pytest.raises(TimeoutError):
         next(sweeps._outcomes(client, Workspace(Path()), {"run": configure("smoke")}, remote=True))
     assert capsys.readouterr().err.count("--memory-limit 0") == warnings
