@@ -6,11 +6,12 @@
 __all__ = ['VOTING', 'VOTES_VERSION', 'VotingBatch', 'VotingBatcher', 'Hints', 'FactReader', 'with_story', 'fit_votes', 'Votes',
            'Count', 'VotingAnswerer', 'save_votes']
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #b17c21ae
+# %% ../../nbs/votes/03_fact_reader.ipynb #07a0663f
 import math
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..cloze.additions import new_reader
+from ..cloze.additions import assemble, new_reader
 from ..cloze.as_reader import ASReader, attention_sum
 from ..cloze.batches import Batch, Batcher
 from ..cloze.dataset import Config, Dataset, Split, Vocabulary, configure
@@ -289,7 +290,7 @@ class VotingAnswerer(NetworkAnswerer):
             "passages": [{"text": texts[n], "votes": votes} for one in passages for n, votes in one.items()],
         }
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #0d461b3f
+# %% ../../nbs/votes/03_fact_reader.ipynb #7124c8c7
 VOTES_VERSION = 1
 
 
@@ -315,4 +316,8 @@ def _load(path: str, device: torch.device) -> VotingAnswerer:
 
 _RECIPE = {"source": "all", "retrieval": "question"}  # any relation may say what a word is
 _UNUSED = defaults(Config, "memory gamma start mixing") | {"interactions": "ctx-ctx"}
-add_reader(Reader("fact-reader", "cloze", VOTING, _load, FactReader, recipe=_RECIPE, fixed=_UNUSED))
+add_reader(
+    Reader(
+        "fact-reader", "cloze", VOTING, _load, FactReader, partial(assemble, FactReader), recipe=_RECIPE, fixed=_UNUSED
+    )
+)
