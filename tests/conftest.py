@@ -13,7 +13,7 @@ from hypothesis import settings
 from knreader.cli import main
 from knreader.data.books import has_spacy_model
 from knreader.data.sources import data_folder, find
-from knreader.kernels.bigru import _library, available
+from knreader.kernels.bigru import kernel_library, has_kernel
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -26,7 +26,7 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session")
 def compiled():
     "The folder with the compiled kernel, so that no test waits for the compiler unless it means to."
-    return _library().parent if available() else None
+    return kernel_library().parent if has_kernel() else None
 
 
 @pytest.fixture(scope="session")
