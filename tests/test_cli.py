@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,20 @@ def files(isolated):
 
 def objects(outcome):
     return [(fact["object"], fact["weight"], fact["candidate"]) for fact in json.loads(outcome.out)["facts"]]
+
+
+HEAVY = {"torch", "pandas", "matplotlib", "scipy", "spacy", "transformers", "distributed", "pooch", "jinja2", "IPython"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "needed"),
+    [(["--help"], set()), (["ask", "story.txt", *ASKED, "--kb", "kb.tsv"], {"torch", "scipy"})],
+)
+def test_a_command_imports_only_the_libraries_that_it_needs(arguments, needed):
+    program = "import sys, knreader.cli as cli; assert cli.main(sys.argv[1:]) == 0; print(*sys.modules)"
+    done = shell(sys.executable, "-c", program, *arguments)
+    assert done.status == 0, done.err
+    assert HEAVY.intersection(done.out.splitlines()[-1].split()) <= needed
 
 
 def test_facts_come_by_candidate_and_weight(cli):
@@ -98,7 +113,7 @@ def test_evaluate_repeats_what_training_scored(cli):
     assert "embedded sample" in trained.err and list(record["scores"]) == ["valid"]
     assert cli("build", BOOK, "--type", "cn", "-o", "valid.txt").status == 0
     found = json.loads(cli("evaluate", "valid.txt", "--model", Path("runs", record["name"]), "--json").out)
-    answers = [cloze.answer for cloze in read_cbt(Path("valid.txt"))]
+    answers = [question.options[question.answer] for question in read_cbt(Path("valid.txt"))]
     right = sum(ours == theirs for ours, theirs in zip(found["predictions"], answers, strict=True))
     assert right / found["questions"] == found["accuracy"] == record["scores"]["valid"]["accuracy"] > 0
 
@@ -117,8 +132,8 @@ def test_build_depends_on_the_seed_and_not_on_how_the_book_was_saved(cli):
 
 def test_frequency_counts_the_official_stories(cli, real_data):
     path, expected = real_data("cbtest_NE_valid_2000ex.txt"), []
-    for cloze in read_cbt(path):
-        mentioned = [word for sentence in cloze.story for word in sentence if word in cloze.candidates]
+    for question in read_cbt(path):
+        mentioned = [word for word in question.story.split() if word in question.options]
         expected.append(max(mentioned, key=mentioned.count))
     found = json.loads(cli("evaluate", path, "--model", "frequency", "--json").out)
     assert found["questions"] == 2000 and found["predictions"] == expected
