@@ -27,8 +27,8 @@ import numpy as np
 
 from knreader.data.books import questions_from_books
 from knreader.data.cbt import write_cbt
-from knreader.data.download import ARCHIVES
-from knreader.data.sources import book_files, fact_source, load_vectors, vector_source
+from knreader.data.sources import DATA_SETS, book_files, fact_source, vector_source
+from knreader.data.text import load_vectors
 from knreader.knowledge.tables import load_facts
 
 # The sizes of the official files.
@@ -91,24 +91,26 @@ def write_vectors(path):
 WRITERS = {"cbt": write_questions, "conceptnet": write_dump, "glove": write_vectors}
 
 DOWNLOAD = """
-import sys, dataclasses, pathlib
-from knreader.data.download import ARCHIVES, download, sha256_of
+import sys, dataclasses, hashlib, pathlib
+from knreader.data.download import download
+from knreader.data.sources import DATA_SETS
 for name in ("cbt", "conceptnet", "glove"):
-    file = ARCHIVES[name].file
-    url, digest = f"http://127.0.0.1:{sys.argv[1]}/{file}", sha256_of(pathlib.Path(sys.argv[2], file))
-    download(name, dataclasses.replace(ARCHIVES[name], url=url, sha256=digest))
+    path = pathlib.Path(sys.argv[2], DATA_SETS[name].file)
+    copies = {f"http://127.0.0.1:{sys.argv[1]}/{path.name}": hashlib.file_digest(path.open("rb"), "sha256").hexdigest()}
+    DATA_SETS[name] = dataclasses.replace(DATA_SETS[name], copies=copies)
+    download(name)
 """
 PREPARING = {
-    "Read the CN questions": "from knreader.data.splits import load_questions as load\n"
+    "Read the CN questions": "from knreader.data.books import load_questions as load\n"
     "for split in ('train', 'valid', 'test'): load('CN', split, 'official', reach=4)",
-    "Read the vectors": "from knreader.data import sources, vectors\n"
-    "vectors.load_vectors(sources.vector_source('official').paths[0])",
+    "Read the vectors": "from knreader.data import sources, text\n"
+    "text.load_vectors(sources.vector_source('official').paths[0])",
     "Read the dump": "from knreader.data import sources\nfrom knreader.knowledge import tables\n"
     "tables.load_facts(sources.fact_source('official').paths[0], whole=False)",
-    "Retrieve 100 facts": "from knreader.cloze import config, prepare\n"
-    "prepare.prepare(config.configure('cpu', facts=100, data='official'))",
+    "Retrieve 100 facts": "from knreader.cloze import dataset, prepare\n"
+    "prepare.prepare(dataset.configure('cpu', facts=100, data='official'))",
 }
-NAMES = "from knreader.data.splits import load_questions\nload_questions('NE', 'train', 'official', reach=4)"
+NAMES = "from knreader.data.books import load_questions\nload_questions('NE', 'train', 'official', reach=4)"
 
 
 def measure(step, command, folder):
@@ -142,7 +144,7 @@ if __name__ == "__main__":
     served.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(1) as pool:  # a step would inherit this process's peak of memory
         for name, write in WRITERS.items():
-            if not (path := served / ARCHIVES[name].file).exists():
+            if not (path := served / DATA_SETS[name].file).exists():
                 pool.submit(write, draft := path.with_name("draft")).result()
                 draft.rename(path)
     with TemporaryDirectory(dir=served) as folder:

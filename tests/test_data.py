@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -19,12 +19,10 @@ from knreader.cloze.dataset import configure
 from knreader.cloze.prepare import provenance
 from knreader.core.cache import digest
 from knreader.core.files import InputError
-from knreader.data import download
-from knreader.data import download as fetching
+from knreader.data import sources
 from knreader.data.books import questions_from_books
 from knreader.data.cbt import read_cbt, write_cbt
-from knreader.data.download import ARCHIVES, MIRRORS, Archive, data_sets
-from knreader.data.sources import SAMPLE, book_files, vector_source
+from knreader.data.sources import DATA_SETS, SAMPLE, book_files, vector_source
 from knreader.study.runs import possible
 
 
@@ -71,25 +69,24 @@ class Quiet(SimpleHTTPRequestHandler):
             super().do_GET()
 
 
+def copy_at(url, path):
+    return {url: hashlib.sha256(path.read_bytes()).hexdigest()}
+
+
 @pytest.fixture(autouse=True)
 def served(isolated, tmp_path, monkeypatch):
     (folder := tmp_path / "served").mkdir()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(download, "PAUSES", (0, 0))
-    data_sets()  # which adds any other archives, so that those are taken out too
+    monkeypatch.setattr("pooch.core.time", Mock())  # no pause between tries
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        for name in ARCHIVES.keys() - IMITATIONS:  # so that nothing is fetched from its real address
-            monkeypatch.delitem(ARCHIVES, name)
-        for name, archive in ARCHIVES.items():
-            path = folder / archive.url.rpartition("/")[2]
-            IMITATIONS[name](path)
-            url, content = f"http://127.0.0.1:{server.server_port}/{path.name}", hashlib.sha256(path.read_bytes())
-            monkeypatch.setitem(ARCHIVES, name, replace(archive, url=url, sha256=content.hexdigest()))
-        assert all(
-            copy.url.startswith("http://127.0.0.1:") for one in ARCHIVES.values() for copy in download.copies_of(one)
-        )
-        yield folder
+        imitated = {}
+        for name, imitate in IMITATIONS.items():
+            imitate(path := folder / DATA_SETS[name].file)
+            copies = copy_at(f"http://127.0.0.1:{server.server_port}/{path.name}", path)
+            imitated[name] = replace(DATA_SETS[name], copies=copies)
+        with patch.dict(DATA_SETS, imitated, clear=True):  # so that nothing is fetched from its real address
+            yield folder
         server.shutdown()
 
 
@@ -147,7 +144,8 @@ def test_a_cut_off_file_is_named(cli, pattern):
 def test_a_failure_that_may_pass_is_tried_again(cli, served):
     (served / "glove.6B.zip.fails").write_text("503 drop")
     done = cli("data", "download", "glove")
-    assert done.status == 0 and done.err.count("Trying again") == 2 and Path("data/glove/glove.6B.100d.txt").exists()
+    assert done.status == 0 and not (served / "glove.6B.zip.fails").read_text()
+    assert Path("data/glove/glove.6B.100d.txt").exists()
 
 
 def test_a_missing_set_does_not_stop_the_others_and_is_named_at_the_end(cli, served):
@@ -155,19 +153,19 @@ def test_a_missing_set_does_not_stop_the_others_and_is_named_at_the_end(cli, ser
     status, _, err = cli("data", "download", "glove", "conceptnet", "cbt")
     first, *_, last = err.splitlines()
     assert status == 2 and first == "To fetch: cbt, conceptnet, glove; about 1.5 GB in all."
-    assert all(words in last for words in ["missing: cbt", ARCHIVES["cbt"].url, "by hand", str(Path("data").resolve())])
+    [url] = DATA_SETS["cbt"].copies
+    assert all(words in last for words in ["missing: cbt", url, "by hand", str(Path("data").resolve())])
     assert "glove" not in last and Path("data/glove/glove.6B.100d.txt").exists()
     again = cli("data", "download")
     assert again.status == 0 and again.err.count("Downloading") == 1 and kinds(cli) == {"official"}
 
 
-@pytest.mark.parametrize("fails", ["404", "503 503 503"])
-def test_a_mirror_has_a_digest_of_its_own(cli, served, monkeypatch, fails):
+@pytest.mark.parametrize("fails", ["404 404 404", "503 drop 503"])
+def test_a_mirror_has_a_digest_of_its_own(cli, served, fails):
     with zipfile.ZipFile(mirrored := served / "mirrored.zip", "w") as archive:
         archive.writestr("glove.6B.100d.txt", "mirrored 0.5\n")
-    url = ARCHIVES["glove"].url
-    mirror = Archive(url.replace("glove.6B", "mirrored"), hashlib.sha256(mirrored.read_bytes()).hexdigest())
-    monkeypatch.setitem(MIRRORS, url, mirror)
+    [url] = copies = DATA_SETS["glove"].copies
+    copies |= copy_at(url.replace("glove.6B", "mirrored"), mirrored)
     (served / "glove.6B.zip.fails").write_text(fails)
     assert cli("data", "download", "glove").status == 0
     assert Path("data/glove/glove.6B.100d.txt").read_text() == "mirrored 0.5\n"
@@ -204,15 +202,30 @@ def test_an_archive_with_part_of_a_set_is_kept_and_the_set_is_fetched(cli):
 
 def test_an_interrupted_unpacking_goes_on_with_no_new_download(cli, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(download, "write_text", Mock(side_effect=InputError("the disk is full")))
+        patched.setattr(sources, "write_text", Mock(side_effect=InputError("the disk is full")))
         assert cli("data", "download", "glove").status == 2
     done = cli("data", "download", "glove")
     assert done.status == 0 and "Downloading" not in done.err
     assert sorted(path.name for path in Path("data/glove").iterdir()) == ["downloaded.txt", "glove.6B.100d.txt"]
 
 
+def test_a_download_clears_what_a_killed_one_left_and_is_as_readable_as_any_file(cli):
+    (left := Path("data/conceptnet/.unfinished/tmp1234")).parent.mkdir(parents=True)
+    left.touch()
+    usual = left.stat().st_mode
+    assert cli("data", "download", "conceptnet").status == 0
+    kept = {path.name: path.stat().st_mode for path in Path("data/conceptnet").iterdir()}
+    assert kept == {"downloaded.txt": usual, DATA_SETS["conceptnet"].file: usual}
+
+
+def test_a_folder_that_cannot_be_written_is_named(cli):
+    Path("data/glove").touch()
+    status, _, err = cli("data", "download", "glove")
+    assert status == 2 and "can't be written" in err.splitlines()[-1]
+
+
 def test_a_cut_off_dump_that_was_fetched_by_hand_is_named_with_a_remedy(cli, served):
-    name = ARCHIVES["conceptnet"].file
+    name = DATA_SETS["conceptnet"].file
     Path("data", name).write_bytes((served / name).read_bytes()[:-40])
     err = cli("data", "download", "conceptnet").err
     assert f"{name} does not match the published digest" in err and "delete it" in err
@@ -223,7 +236,7 @@ def test_a_damaged_copy_in_the_cache_is_unpacked_again(cli, served):
     [path] = vector_source().paths
     whole = path.read_bytes()
     path.write_bytes(whole.splitlines(keepends=True)[0])
-    fetching._unpacked.cache_clear()  # as in a new process
+    sources._unpack_once.cache_clear()  # as in a new process
     assert vector_source().paths[0].read_bytes() == whole
 
 
@@ -280,7 +293,7 @@ def test_a_record_says_how_an_official_training_file_was_read(cli):
     own, shared = trained(questions, "--reach", 1), trained(questions)
     assert (own["reach"], shared["reach"], shared["skipped"]) == (1, 4, 0) and shared["stories"] < own["stories"] / 2
     assert own["questions"] == shared["questions"] and own["questions"]["train"] == len(questions)
-    # The release trained this with no sharing, and its finished run must not be taken for ours.
+    # A stored run that had no sharing must not be taken for this one.
     assert provenance(configure("smoke"))[1]["train"] != digest([[path]]) == own["origins"]["train"]
 
     flawed = [questions[0].replace("XXXXX", "it"), questions[1].replace("|", "|unheard|", 1)]

@@ -16,7 +16,7 @@ from knreader.ask import ask
 from knreader.cloze.dataset import configure
 from knreader.core.cache import cached, to_array
 from knreader.core.files import InputError
-from knreader.data.sources import read_vectors
+from knreader.data.text import read_vectors
 from knreader.experiments.facts import facts_experiment
 from knreader.kernels import bigru as native
 from knreader.study.compare import deal_books

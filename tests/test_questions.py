@@ -92,8 +92,8 @@ def test_memory_and_standard_input_do_as_well_as_a_file():
 def test_hugging_faces_cbt_scores_as_cbts_own_file_does(cli):
     assert cli("build", SAMPLE / "valid" / "The_Key_in_the_Well.txt", "-o", "cbt.csv").status == 0
     rows = [
-        {"sentences": list(map(" ".join, one.story)), "question": " ".join(one.question)}
-        | {"answer": one.answer, "options": one.candidates}
+        {"sentences": one.story.splitlines(), "question": one.question}
+        | {"answer": one.options[one.answer], "options": one.options}
         for one in read_cbt(Path("cbt.csv"))
     ]
     pd.DataFrame(rows).to_parquet("cbt.parquet")

@@ -6,7 +6,7 @@
 __all__ = ['INTERACTIONS', 'POOLINGS', 'PRESETS', 'SPARE', 'HIDDEN', 'Config', 'configure', 'Split', 'borrowed', 'Dataset',
            'Vocabulary', 'relation_word', 'phrases', 'word_counts', 'training_vocabulary', 'without_facts']
 
-# %% ../../nbs/cloze/01_dataset.ipynb #cced0689
+# %% ../../nbs/cloze/01_dataset.ipynb #5049f023
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -20,8 +20,8 @@ from ..core.cache import Array, Arrays, checksum, from_array, group, nest, to_ar
 from ..core.readers import settings_for
 from ..core.settings import Settings, checked, setting
 from ..data.cbt import Questions
-from ..data.sources import SPLITS, Vectors, overall
-from ..data.text import BLANK
+from ..data.sources import SPLITS, overall
+from ..data.text import BLANK, Vectors
 from ..knowledge.facts import SOURCES, Facts, collect, relation_key
 
 # %% ../../nbs/cloze/01_dataset.ipynb #a73f4dd7

@@ -7,7 +7,7 @@ __all__ = ['as_cloze', 'packed', 'unpacked', 'given_facts', 'with_more_facts', '
            'partners', 'exchanged', 'cues', 'planted', 'rewire', 'retrieved', 'with_facts', 'own_split', 'thinned',
            'provenance', 'ruled_out', 'prepare']
 
-# %% ../../nbs/cloze/02_prepare.ipynb #435473f1
+# %% ../../nbs/cloze/02_prepare.ipynb #60c7252c
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -26,19 +26,8 @@ from ..core.readers import BLANKS, Fact, Question
 from ..data.books import load_questions
 from ..data.cbt import Cloze, Questions, flaw, join_questions, pack_questions
 from ..data.question_files import own_provenance, own_splits
-from knreader.data.sources import (
-    NO_VECTORS,
-    SPLITS,
-    Source,
-    at_hand,
-    fact_source,
-    load_vectors,
-    overall,
-    question_source,
-    resolve,
-    vector_source,
-)
-from ..data.text import BLANK, Sentence, is_stop_word, lemma, sentences, tokenize
+from ..data.sources import SPLITS, Source, at_hand, fact_source, overall, question_source, resolve, vector_source
+from ..data.text import BLANK, NO_VECTORS, Sentence, is_stop_word, lemma, load_vectors, sentences, tokenize
 from ..knowledge.facts import Facts, collect, listed, relation_key, select
 from knreader.knowledge.retrieval import (
     Index,

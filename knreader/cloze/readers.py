@@ -6,11 +6,10 @@
 __all__ = ['CLOZE', 'TRIED', 'WEIGHTS', 'SHIPPED', 'run_dataset', 'keep_trained', 'ClozeAnswerer', 'Frequency', 'effect',
            'shown_fact', 'NetworkAnswerer', 'network_reader']
 
-# %% ../../nbs/cloze/10_readers.ipynb #5c7d5223
+# %% ../../nbs/cloze/10_readers.ipynb #3f95bb81
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from importlib.resources import files
 from importlib.util import find_spec
 from itertools import zip_longest
@@ -22,7 +21,7 @@ import torch
 
 from . import evidence
 from . import training as scoring
-from .additions import SecondLook, assemble
+from .additions import SecondLook
 from .as_reader import ASReader
 from .batches import Batcher
 from .dataset import Config, Dataset, Split, borrowed, configure, relation_word
@@ -54,10 +53,9 @@ from knreader.core.readers import (
     defaults,
     reader_named,
 )
-from ..data.books import SAMPLE_READER_NOTICE
 from ..data.cbt import commonest, mentions
 from ..data.question_files import own_splits
-from ..data.sources import at_hand, fact_source
+from ..data.sources import SAMPLE_READER_NOTICE, at_hand, fact_source
 from ..kernels.bigru import release_memory
 from ..knowledge.facts import fact_parts
 
@@ -270,7 +268,7 @@ class NetworkAnswerer(ClozeAnswerer):
             notes.append(f"Warning: relations unknown to the reader: {names}. Use ConceptNet's, such as UsedFor.")
         return notes
 
-# %% ../../nbs/cloze/10_readers.ipynb #42ef16c2
+# %% ../../nbs/cloze/10_readers.ipynb #48c3df70
 WEIGHTS = Path(str(files("knreader"))) / "weights"
 SHIPPED = {name: WEIGHTS / f"{name}.safetensors" for name in ("as-reader", "knreader")}
 _NO_MEMORY = {"facts": 0, "interactions": "ctx-ctx"} | defaults(
@@ -287,9 +285,7 @@ def network_reader(name: str, network: type[ASReader], answerer: type[NetworkAns
             raise InputError(f"{name} comes with no weights; give the folder of one of its runs as the model")
         return answerer(load_checkpoint(checkpoint), device)
 
-    return Reader(
-        name, "cloze", CLOZE, load, network, partial(assemble, network), fixed={} if network.uses_facts else _NO_MEMORY
-    )
+    return Reader(name, "cloze", CLOZE, load, network, fixed={} if network.uses_facts else _NO_MEMORY)
 
 
 add_reader(network_reader("as-reader", ASReader))

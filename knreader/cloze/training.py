@@ -7,7 +7,7 @@ __all__ = ['CHECKPOINT_VERSION', 'SAVE_EVERY', 'Trained', 'save_checkpoint', 'lo
            'correctness', 'first_reader', 'precision_of', 'Learner', 'Progress', 'training_batcher', 'Paused', 'fit',
            'positive_control']
 
-# %% ../../nbs/cloze/06_training.ipynb #286244ae
+# %% ../../nbs/cloze/06_training.ipynb #3529423f
 import math
 import random
 import time
@@ -31,8 +31,7 @@ from ..core.checkpoints import as_tensors, opened, restore_state, save_state, we
 from ..core.files import InputError, bar, say_progress
 from ..core.readers import Fact
 from ..data.cbt import Cloze, Questions, pack_questions
-from ..data.sources import NO_VECTORS, Vectors
-from ..data.text import BLANK
+from ..data.text import BLANK, NO_VECTORS, Vectors
 from ..kernels.bigru import BiGRU, available, has_bf16, release_memory
 from ..knowledge.facts import collect
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rows', 'Format', 'format_of', 'read_questions', 'own_sources', 'own_splits', 'own_provenance', 'saved_questions']
 
-# %% ../../nbs/data/08_question_files.ipynb #2bf313db
+# %% ../../nbs/data/08_question_files.ipynb #32e8580d
 import csv
 import json
 import os
@@ -22,10 +22,9 @@ from ..core.cache import digest
 from ..core.files import MAX_TEXT, InputError, open_text, read_lines, write_text
 from ..core.readers import Provenance, Question
 from .cbt import read_cbt
-from .download import data_sets
 from .mctest import answer_file, mctest_questions
 from .question_rows import COLUMNS, column_key, option_columns, questions_from_rows, split_named
-from .sources import SPLITS, Source, overall
+from .sources import SPLITS, Source, overall, split_source
 
 # %% ../../nbs/data/08_question_files.ipynb #73d65ec0
 Rows = Iterator[tuple[str, Any]]
@@ -154,12 +153,12 @@ def read_questions(given: Any) -> list[Question]:
     rows = _parquet_rows(path) if name == "parquet" else _json_rows(path, start, whole=name == "json")
     return questions_from_rows(rows, str(path))
 
-# %% ../../nbs/data/08_question_files.ipynb #1e66ae36
+# %% ../../nbs/data/08_question_files.ipynb #442aeb3a
 def own_sources(given: str) -> dict[str, Source]:
     "The files of each split. Those under an empty name are still to be dealt."
     path = Path(os.path.expanduser(given))
-    if not os.path.exists(path) and given.lower() in data_sets() and (finder := data_sets()[given.lower()].questions):
-        return {split: finder(split) for split in SPLITS}
+    if not os.path.exists(path) and given.lower() == "openbookqa":
+        return {split: split_source(split) for split in SPLITS}
     if not os.path.isdir(path):
         return {"": Source("own", (path,))}
     files = defaultdict[str, list[Path]](list)
@@ -213,7 +212,7 @@ def own_provenance(given: str) -> Provenance:
     kind = overall({source.kind for source in own_sources(given).values()})
     return dict.fromkeys(SPLITS, kind), dict.fromkeys(SPLITS, _content(given))
 
-# %% ../../nbs/data/08_question_files.ipynb #af884154
+# %% ../../nbs/data/08_question_files.ipynb #e88833e1
 def saved_questions(given: Any, folder: Path) -> str:
     "A value for the setting `questions`: the path as it is, or that of a copy of what is in memory."
     if isinstance(given, str | os.PathLike):
@@ -225,7 +224,7 @@ def saved_questions(given: Any, folder: Path) -> str:
         for one in read_questions(rows):
             row: dict[str, Any] = {"id": one.id, "story": one.story, "question": one.question, "options": one.options}
             row |= {"answer": one.options[one.answer] if one.answer >= 0 else None, "split": split or one.split}
-            row |= {"facts": [fact if len(fact) > 1 else fact[0] for fact in one.facts]}
+            row |= {"facts": [fact[:3] if fact.relation else fact.subject for fact in one.facts]}
             lines.append(json.dumps(row) + "\n")
     path = folder / f"{digest(lines)}.jsonl"
     write_text(path, "".join(lines))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'column_key', 'option_columns', 'split_named', 'questions_from_rows']
 
-# %% ../../nbs/data/07_question_rows.ipynb #56a61f74
+# %% ../../nbs/data/07_question_rows.ipynb #f2afc1dd
 import ast
 import math
 import re
@@ -18,12 +18,12 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from ..core.files import InputError
-from ..core.readers import Question
+from ..core.readers import Fact, Question
 from .cbt import MAX_CANDIDATES
 from .mctest import MAX_STORY
 from .text import as_seen, plain
 
-# %% ../../nbs/data/07_question_rows.ipynb #a2a0446b
+# %% ../../nbs/data/07_question_rows.ipynb #b8ac216d
 COLUMNS = {
     "question": ("question", "questionstem", "stem", "query", "prompt"),
     "options": ("options", "choices", "candidates", "endings", "alternatives"),
@@ -61,11 +61,9 @@ def split_named(name: object) -> str:
 
 
 def _is_empty(value: object) -> bool:
-    return (
-        value is None
-        or (isinstance(value, float) and math.isnan(value))
-        or (isinstance(value, str) and not value.strip())
-    )
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _named(row: Mapping[Any, Any]) -> dict[str, Any]:
@@ -83,7 +81,7 @@ def _named(row: Mapping[Any, Any]) -> dict[str, Any]:
         found["counts from 0"] = True  # as a `label` does everywhere on Hugging Face
     return found
 
-# %% ../../nbs/data/07_question_rows.ipynb #b3346c1c
+# %% ../../nbs/data/07_question_rows.ipynb #95740e9a
 def _text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():  # pandas makes floats of a column of numbers with gaps
         return str(int(value))
@@ -135,17 +133,19 @@ def _options(value: Any) -> tuple[list[str], list[str]]:
     return filled, [_text(one).upper() for one in labels]
 
 
-def _fact(value: Any) -> tuple[str, ...]:
+def _fact(value: Any) -> Fact:
     if isinstance(value, Mapping):
         value = [value.get(name) for name in ("subject", "relation", "object")]
     if isinstance(value, str):
         cells = re.split(r"[,;\t]| - ", value)
         is_triple = len(cells) == 3 and re.fullmatch(r"\s*(/r/)?([A-Z][a-z]*){2,}\s*|\s*(Desires|Causes)\s*", cells[1])
-        return tuple(map(_text, cells if is_triple else [value]))
+        if not is_triple:
+            return Fact(_text(value))
+        return Fact(_text(cells[0]), _text(cells[1]), _text(cells[2]))
     cells = [_text(cell) for cell in _listed(value)]
     if len(cells) != 3 or not all(cells):
         raise InputError(f"a fact is a sentence, or a subject, a relation and an object, not {cells}")
-    return tuple(cells)
+    return Fact(cells[0], cells[1], cells[2])
 
 # %% ../../nbs/data/07_question_rows.ipynb #600fcf46
 def _by_name(answer: str, options: list[str], labels: list[str]) -> int | None:
@@ -197,7 +197,7 @@ def _answer(row: dict[str, Any], first: int | None) -> int:
         raise InputError(f"{row['place']}: the answer {row['answer']!r} is not among the options")
     return found
 
-# %% ../../nbs/data/07_question_rows.ipynb #12ac163a
+# %% ../../nbs/data/07_question_rows.ipynb #bc8522b4
 _MOST_QUESTION_WORDS = 1000  # CBT's longest question has about 200 tokens
 
 
@@ -246,6 +246,22 @@ def _checked(row: Any) -> dict[str, Any]:
         raise InputError(f"the split must be train, valid or test, not {found['split']!r}")
     return found
 
+# %% ../../nbs/data/07_question_rows.ipynb #f58a7eef
+def _question(row: dict[str, Any], number: int, first: int | None) -> Question:
+    given = row.get("id", number)
+    given = int(given) if isinstance(given, float) and given.is_integer() else given  # as in `_text`
+    return Question(
+        given if type(given) is int else str(given),
+        row["story"],
+        row["question"],
+        tuple(row["options"]),
+        _answer(row, first),
+        row["facts"],
+        tokenised=_is_tokenised(f"{row['story']} {row['question']}"),
+        split=split_named(row.get("split")),
+        place=row["place"],
+    )
+
 
 def questions_from_rows(rows: Iterable[tuple[str, Any]], where: str) -> list[Question]:
     "A question from each row. Rows come with their place, and `where` names them all, for messages."
@@ -258,21 +274,5 @@ def questions_from_rows(rows: Iterable[tuple[str, Any]], where: str) -> list[Que
     if not checked_rows:
         raise InputError(f"{where}: there are no questions")
     _label_with_letters(checked_rows)
-    first, questions = _first_number(checked_rows, where), []
-    for number, row in enumerate(checked_rows, 1):
-        given = row.get("id", number)
-        given = int(given) if isinstance(given, float) and given.is_integer() else given  # as in `_text`
-        questions.append(
-            Question(
-                given if type(given) is int else str(given),
-                row["story"],
-                row["question"],
-                tuple(row["options"]),
-                _answer(row, first),
-                row["facts"],
-                _is_tokenised(f"{row['story']} {row['question']}"),
-                split_named(row.get("split")),
-                row["place"],
-            )
-        )
-    return questions
+    first = _first_number(checked_rows, where)
+    return [_question(row, number, first) for number, row in enumerate(checked_rows, 1)]

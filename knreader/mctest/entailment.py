@@ -6,7 +6,7 @@
 __all__ = ['EPOCH', 'Entailment', 'Pairs', 'load_pairs', 'pair_logits', 'label_probabilities', 'train_entailment',
            'sentence_runs', 'item_pairs', 'entailed']
 
-# %% ../../nbs/mctest/05_entailment.ipynb #882f7ea9
+# %% ../../nbs/mctest/05_entailment.ipynb #e5cd8843
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +20,7 @@ from ..core.cache import Array, Arrays, cached, from_array, to_array
 from ..core.files import counted
 from ..data.cbt import ranges
 from ..data.mctest import LABELS, read_snli
-from ..data.sources import Vectors
-from ..data.text import Sentence, tokenize
+from ..data.text import Sentence, Vectors, tokenize
 from .baselines import LONGEST, ChoiceConfig
 from .features import Item, parser_key
 from .selector import Matcher, Padded, Texts, fit, vocabulary

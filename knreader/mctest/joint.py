@@ -6,7 +6,7 @@
 __all__ = ['CHOICE_VERSION', 'Network', 'support', 'Calibration', 'Reading', 'Joint', 'Batcher', 'item_pool', 'imitation',
            'new_joint', 'train_joint', 'Saved', 'save_networks', 'load_networks']
 
-# %% ../../nbs/mctest/06_joint.ipynb #8534ffea
+# %% ../../nbs/mctest/06_joint.ipynb #f3f21b93
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..core.cache import Array, Arrays, group, save_arrays, to_array
 from ..core.checkpoints import as_arrays, as_tensors, opened, weights_of
 from ..core.readers import reader_named
-from ..data.sources import Vectors
+from ..data.text import Vectors
 from .baselines import ChoiceConfig, stored_choice
 from .entailment import Entailment, item_pairs, pair_logits, sentence_runs
 from .features import WINDOWS, Item, columns_for

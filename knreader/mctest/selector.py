@@ -6,7 +6,7 @@
 __all__ = ['SPARE', 'Batch', 'Padded', 'Texts', 'vocabulary', 'Matcher', 'gesd', 'Ranker', 'by_question', 'fit', 'Candidates',
            'load_candidates', 'ranking_scores', 'overlap_scores', 'Pool', 'pool_of', 'shuffled', 'train_teacher']
 
-# %% ../../nbs/mctest/04_selector.ipynb #1400a398
+# %% ../../nbs/mctest/04_selector.ipynb #0db08e8e
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from ..core.cache import Array
 from ..core.files import InputError
 from ..data.mctest import read_wikiqa
-from ..data.sources import Vectors
-from ..data.text import Sentence, tokenize
+from ..data.text import Sentence, Vectors, tokenize
 from .baselines import LONGEST, ChoiceConfig, is_content, root, roots
 from .features import typed
 

@@ -6,7 +6,7 @@
 __all__ = ['TYPES', 'Parse', 'parse', 'phrase_tree', 'Grammar', 'grammar', 'matches', 'with_types', 'names_of', 'with_persons',
            'question_type', 'is_negated', 'Frame', 'make_statements']
 
-# %% ../../nbs/mctest/02_statements.ipynb #cd256ff5
+# %% ../../nbs/mctest/02_statements.ipynb #dc6bda22
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -16,8 +16,8 @@ from itertools import pairwise
 from nltk import Tree
 
 from ..core.files import counted
-from ..data.books import SPELLING, spacy_model
-from ..data.text import Sentence, tokenize
+from ..data.books import spacy_model
+from ..data.text import SPELLING, Sentence, tokenize
 from .baselines import LONGEST, is_content, root, roots
 
 # %% ../../nbs/mctest/02_statements.ipynb #1d5a60db

@@ -9,7 +9,7 @@ __all__ = ['MCTEST', 'TEACHER', 'ENTAILMENT', 'missing_companions', 'run_provena
            'distant_labels', 'refit_teacher', 'texts_key', 'external_networks', 'shuffled_logits', 'external_outputs',
            'joint_study', 'baseline_study']
 
-# %% ../../nbs/mctest/07_training.ipynb #a77f3e5d
+# %% ../../nbs/mctest/07_training.ipynb #d58e2e9b
 import csv
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,18 +31,8 @@ from ..core.files import InputError
 from ..core.readers import BLANKS, Cases, Prediction, Provenance, Question, Run, Scores, Study, as_stored
 from ..data.mctest import Choice, Story, answer_file, read_mctest, read_scores
 from ..data.question_files import own_provenance, own_splits, read_questions
-from knreader.data.sources import (
-    NO_VECTORS,
-    SPLITS,
-    Source,
-    Vectors,
-    choice_source,
-    companions,
-    load_vectors,
-    resolve,
-    vector_source,
-)
-from ..data.text import plain, written
+from ..data.sources import SPLITS, Source, choice_source, companions, resolve, vector_source
+from ..data.text import NO_VECTORS, Vectors, load_vectors, plain, written
 from knreader.mctest.baselines import (
     ABSENT,
     ALL_EXTRAS,

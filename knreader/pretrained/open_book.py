@@ -8,7 +8,7 @@ __all__ = ['MAX_BOOK', 'OPEN_BOOK_VERSION', 'OPEN_BOOK', 'SHIPPED', 'OpenBookCon
            'steps_of', 'rate_share', 'tune', 'save_adapters', 'load_adapters', 'split_questions', 'split_options',
            'predictions_of', 'Explained', 'OpenBookAnswerer']
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #7be0bc3a
+# %% ../../nbs/pretrained/03_open_book.ipynb #1300ea30
 import math
 import time
 from collections.abc import Iterable, Sequence
@@ -42,10 +42,9 @@ from knreader.core.readers import (
     settings_for,
 )
 from ..core.settings import PRESET_NAMES, Settings, checked, setting
-from ..data.books import SAMPLE_READER_NOTICE
-from ..data.download import book_source, gold_facts, gold_source, split_source
+from ..data.mctest import gold_facts
 from ..data.question_files import own_provenance, own_splits, read_questions
-from ..data.sources import SPLITS, Source
+from ..data.sources import SAMPLE_READER_NOTICE, SPLITS, Source, book_source, gold_source, split_source
 from ..data.text import sentences, written
 from ..knowledge.english import in_english
 from ..knowledge.facts import sentence_facts

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ARMS', 'Comparison', 'compare', 'deal_books', 'own_questions', 'own_dataset', 'compare_facts', 'facts_verdict']
 
-# %% ../../nbs/study/09_compare.ipynb #59830e8a
+# %% ../../nbs/study/09_compare.ipynb #09b0f16b
 import base64
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,19 +26,19 @@ from ..cloze.prepare import with_facts
 from ..core.cache import digest
 from ..core.files import InputError, project_root, searched
 from ..core.readers import Prediction, Question, configure_any, reader_named, reader_names, study_for
-from ..core.settings import Settings, checked, refuse_unknown, switch
+from ..core.settings import Settings, checked, pick_device, refuse_unknown, switch
 from ..data.books import questions_from_books
 from ..data.cbt import Questions, pack_questions
 from ..data.question_files import saved_questions
-from ..data.sources import NO_VECTORS, SPLITS, at_hand, load_vectors, vector_source
+from ..data.sources import SPLITS, at_hand, vector_source
+from ..data.text import NO_VECTORS, load_vectors
 from ..knowledge.tables import saved_facts
 from .exhibits import GAIN, Plot, Table, source_note, theme, with_margin
 from .experiment import Experiment, accuracy_plot, accuracy_table
 from .intervals import Estimate, estimate, verdict, verdict_note
 from .report import ExperimentRunner
-from .results import Condition, Results
-from .runs import Record, Workspace, command_of, configure_here, say_if_sample
-from .sweeps import Plan, sweep
+from .results import Condition, Plan, Results
+from .runs import Record, Workspace, command_of, complete, configure_here, reopened, say_if_sample
 
 # %% ../../nbs/study/09_compare.ipynb #4921d425
 _CONTROLS = {"rewired": "rewired facts", "borrowed": "another question's facts", "exchanged": "another word's facts"}
@@ -92,7 +92,7 @@ def _pinned(condition: Condition, preset: str) -> Condition:
     against = condition.against and _pinned(condition.against, preset)
     return _Pinned(condition.label, condition.task, against=against, resolved=condition.config(preset))
 
-# %% ../../nbs/study/09_compare.ipynb #aa9b2820
+# %% ../../nbs/study/09_compare.ipynb #8e790c11
 @dataclass(repr=False)
 class Comparison:
     "Some readers, trained and scored alike."
@@ -127,7 +127,7 @@ class Comparison:
     @cached_property
     def predictions(self) -> pd.DataFrame:
         "A row for each run and question. `probability` is that of the prediction."
-        rows = []
+        rows, device = [], pick_device(self.workspace.device)
         for condition, seed, record in self._runs():
             config = condition.config(self.results.preset, seed=seed)
             predict = study_for(config.model).predict
@@ -136,7 +136,7 @@ class Comparison:
             code = reader_named(config.model).code
             if code and code() != vars(config)["code"]:
                 raise InputError(f"the code of {config.model} has changed since this comparison; compare it again")
-            with self.workspace.reopened(record, config) as run:
+            with reopened(record, config, self.workspace.root / "runs", device) as run:
                 for split in record.scores:
                     about = {"reader": condition.label, "seed": seed, "run": record.name, "split": split}
                     rows += [about | _prediction_row(*answered) for answered in predict(run, split)]
@@ -190,7 +190,7 @@ def _prediction_row(question: Question, prediction: Prediction) -> dict[str, Any
         "correct": prediction.option == question.answer,
     }
 
-# %% ../../nbs/study/09_compare.ipynb #dfc885d2
+# %% ../../nbs/study/09_compare.ipynb #3c11b0ec
 def _name_of(model: str | type) -> str:
     if not isinstance(model, type):
         return reader_named(model).name
@@ -248,6 +248,8 @@ def compare(
     runs = [condition.config(first.preset, seed=seed) for seed in numbers for condition in conditions]
     runs = list(dict.fromkeys(runs))  # a baseline that takes no seed is run once
     if workers is not None or scheduler:
+        from knreader.study.sweeps import sweep  # Dask is slow to import
+
         most = None if workers is None else ExperimentRunner.count("workers", workers)
         for name, cause in sweep(Plan(runs, test), workspace, scheduler, most)["failed"].items():
             raise InputError(f"{name} {cause}")
@@ -281,7 +283,7 @@ def own_questions(books: dict[str, list[Path]], config: Config) -> dict[str, Que
         split: pack_questions(questions_from_books(books[split], config.task)) for split in SPLITS[1:]
     }
 
-# %% ../../nbs/study/09_compare.ipynb #89d647ab
+# %% ../../nbs/study/09_compare.ipynb #5ea248c1
 ARMS: dict[str, dict[str, Any]] = {
     "AS Reader": {"model": "as-reader"},
     "Rewired facts": {"control": "rewired"},
@@ -309,7 +311,7 @@ def compare_facts(
         arm = configure(**vars(config) | settings)
         dataset = own_dataset(questions, table, arm)
         runs = (replace(arm, seed=seed) for seed in range(1, seeds + 1))
-        records[label] = [Workspace(folder.parent, test=True, device=device.type).train(run, dataset) for run in runs]
+        records[label] = [complete(run, folder, device, test=True, dataset=dataset) for run in runs]
     return {label: records[label] for label in ARMS}
 
 # %% ../../nbs/study/09_compare.ipynb #896772a3

@@ -7,7 +7,7 @@ __all__ = ['PARTS', 'matches_plain_reader', 'never_waits', 'learns_and_moves', '
            'PackedData', 'write_archive', 'disqualifying', 'publish_archive', 'run_slice', 'main', 'write_pack',
            'copy_project']
 
-# %% ../../nbs/study/10_pack.ipynb #31cbdef6
+# %% ../../nbs/study/10_pack.ipynb #336306aa
 import argparse
 import json
 import multiprocessing
@@ -55,12 +55,12 @@ from ..core.files import InputError, atomic, read_text, say, write_json, write_t
 from ..core.readers import study_for
 from ..core.settings import Settings, machine, pick_device
 from ..data.cbt import Questions
-from ..data.sources import NO_VECTORS, SPLITS, Vectors, fact_source, load_vectors, resolve, vector_source
-from ..data.text import lemma, remember_lemmas
+from ..data.sources import SPLITS, fact_source, resolve, vector_source
+from ..data.text import NO_VECTORS, Vectors, lemma, load_vectors, remember_lemmas
 from ..knowledge.facts import Facts
 from ..knowledge.tables import load_facts
-from .runs import Workspace, read_record, run_name, write_record
-from .sweeps import PLANS, Plan, read_plan
+from .results import PLANS, Plan, read_plan
+from .runs import complete, finished, read_record, run_name, write_record
 
 # %% ../../nbs/study/10_pack.ipynb #78731847
 def matches_plain_reader(device: torch.device) -> None:
@@ -311,7 +311,7 @@ def _measure(data: PackedData, out: Path, device: torch.device, quick: bool, hal
     write_archive(out)
     return failed
 
-# %% ../../nbs/study/10_pack.ipynb #d6b2c038
+# %% ../../nbs/study/10_pack.ipynb #5a846b95
 @dataclass(frozen=True)
 class _Worker:
     data: PackedData
@@ -324,7 +324,7 @@ class _Worker:
         return self.out / "results" / f"{run_name(config, self.data.origins(config))}.json"
 
     def is_done(self, config: Settings) -> bool:
-        record = read_record(self.record_path(config)) if self.record_path(config).exists() else None
+        record = finished(self.record_path(config))
         return bool(record and (record.tested or not self.test))
 
     def __call__(self, config: Settings, is_first: bool) -> str:
@@ -332,8 +332,8 @@ class _Worker:
         if time.monotonic() > self.deadline and not is_first:
             return "paused"
         try:
-            record = Workspace(self.out, False, self.test, self.device.type).train(
-                config, self.data.dataset(config), self.deadline
+            record = complete(
+                config, self.out / "runs", self.device, self.test, self.deadline, self.data.dataset(config)
             )
         except Paused:
             return "paused"

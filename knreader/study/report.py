@@ -218,7 +218,7 @@ def report(root: Path, preset: str | None = None) -> dict[str, Any]:
     configs = {replace(record.config, seed=0) for record in results.records}
     return {"runs": len(results.records), "configs": len(configs), "missing": missing_runs(results, study=None)}
 
-# %% ../../nbs/study/08_report.ipynb #6b93bb73
+# %% ../../nbs/study/08_report.ipynb #5f6f069e
 import os
 import re
 from collections.abc import Iterable
@@ -228,8 +228,7 @@ from typing import Any, TypeVar
 
 from ..core.files import project_root, say, say_progress, write_json
 from ..core.settings import Settings, checked, pick_device, refuse_unknown, switch
-from ..data.books import SAMPLE_NOTICE
-from ..data.sources import resolve
+from ..data.sources import SAMPLE_NOTICE, resolve
 from .exhibits import Plot, Table
 from .experiment import Experiment
 from .results import Results

@@ -6,7 +6,7 @@
 __all__ = ['SYNONYMS', 'LINK', 'SHIPPED', 'MENDS', 'UNTRAINED', 'NOT_JOINT', 'with_a_blank', 'matches', 'reworded', 'links',
            'Tally', 'tally', 'ChoiceAnswerer', 'WindowAnswerer', 'answer', 'JointAnswerer', 'load_joint']
 
-# %% ../../nbs/votes/04_options.ipynb #04e7a2ed
+# %% ../../nbs/votes/04_options.ipynb #90b571b4
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from copy import copy
@@ -34,9 +34,9 @@ from knreader.core.readers import (
     checked_strength,
     defaults,
 )
-from ..data.books import SAMPLE_READER_NOTICE
 from ..data.cbt import Cloze, pack_questions
 from ..data.mctest import Story
+from ..data.sources import SAMPLE_READER_NOTICE
 from ..data.text import BLANK, Sentence, split_sentences, written
 from ..knowledge.search import content, facts_for_options, held_by, options_in, pasted, words_of
 from ..mctest.baselines import ABSENT, ChoiceConfig, pick, window_terms
