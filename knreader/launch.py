@@ -98,6 +98,17 @@ def _quieten_kernel() -> None:
 
     vars(jupyter_client)["AsyncKernelManager"] = Quiet
 
+# %% ../nbs/launch.ipynb #18c972e8
+def _drop_published(notebook: dict[str, Any]) -> None:
+    kept, published = [], False
+    for cell in notebook["cells"]:
+        text = "".join(cell["source"])
+        if cell["cell_type"] == "markdown" and text.startswith("## "):
+            published = text.startswith("## The published result")
+        if not published:
+            kept.append(cell)
+    notebook["cells"] = kept
+
 # %% ../nbs/launch.ipynb #c1c5c326
 def _relink(notebook: dict[str, Any], old: Path, new: Path) -> None:
     def moved(link: re.Match[str]) -> str:
@@ -108,7 +119,7 @@ def _relink(notebook: dict[str, Any], old: Path, new: Path) -> None:
             text = re.sub(r"(?<=\]\()[\w.][\w./%-]*(?=[#)])", moved, "".join(cell["source"]))
             cell["source"] = text.splitlines(keepends=True)
 
-# %% ../nbs/launch.ipynb #bd3af8c0
+# %% ../nbs/launch.ipynb #39ea09f2
 def _settle(source: Path, draft: Path, output: Path, prepare_only: bool) -> None:
     with suppress(json.JSONDecodeError):  # stopped before a save, or in the middle of one
         notebook = json.loads(draft.read_text(encoding="utf-8"))
@@ -117,6 +128,7 @@ def _settle(source: Path, draft: Path, output: Path, prepare_only: bool) -> None
         errors = {one["ename"] for cell in cells for one in cell["outputs"] if one["output_type"] == "error"}
         ran = all(cell["execution_count"] for cell in cells if cell["source"])  # Ctrl-C leaves them all "completed"
         done = prepare_only or (ran and not errors)
+        _drop_published(notebook)
         _relink(notebook, source.parent, (output if done else draft).parent)
         text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
         if done:

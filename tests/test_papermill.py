@@ -1,6 +1,7 @@
 """The main command, as people type it."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -81,5 +82,8 @@ def test_it_works_as_a_module_too_and_clears_a_killed_runs_draft():
 
 def test_the_executed_notebook_links_to_what_its_source_does():
     assert shell("papermill", SOURCE, "--prepare-only").status == 0
-    assert "](cloze/07_knreader.ipynb)" in SOURCE.read_text()
-    assert "](../nbs/cloze/07_knreader.ipynb)" in RESULT.read_text()
+    source, result = (
+        {(path.parent / link).resolve() for link in re.findall(r"\]\(([\w./]+\.ipynb)\)", path.read_text())}
+        for path in (SOURCE, RESULT)
+    )
+    assert result and result <= source
