@@ -345,7 +345,7 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
         f"Accuracy {found['accuracy']:.2%} on {answered:,} questions. Its 95% interval is {low:.1%} to {high:.1%}.",
     )
 
-# %% ../nbs/cli.ipynb #5c8bfdfb
+# %% ../nbs/cli.ipynb #5b124782
 @knreader.command()
 @click.argument("plan")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
@@ -355,8 +355,8 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
 @_prints
 def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, device: str) -> Output:
     "Do the missing runs of a plan. PLAN is cpu, paper, mctest, further, openbook, or a TOML file."
-    from knreader.study.results import read_plan
     from knreader.study.runs import Workspace, say_if_sample
+    from knreader.study.sweeps import read_plan
     from knreader.study.sweeps import sweep as run_plan
 
     wanted = read_plan(plan)

@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['TABLE_6', 'EXPERIMENT', 'systems_table']
 
-# %% ../../nbs/exp_comparison.ipynb #34a95496
-from typing import Any
+# %% ../../nbs/exp_comparison.ipynb #18790a79
+import pandas as pd
 
-from ..study.exhibits import SPLIT_NAMES, Table, interval_note, source_note, with_margin
+from ..study.exhibits import Table, provenance_note
 from ..study.experiment import PAPER
-from ..study.papers import BASELINE, HEADLINE
-from ..study.results import Results
+from ..study.papers import BASELINE, HEADLINE, paper_experiment, with_baselines
+from ..study.results import SPLIT_NAMES, Results
 
-# %% ../../nbs/exp_comparison.ipynb #e9655119
 TABLE_6 = {
     "Humans (Hill et al., 2015)": (None, 81.6, None, 81.6),
     "LSTMs (Hill et al., 2015)": (51.2, 41.8, 62.6, 56.0),
@@ -33,22 +32,17 @@ TABLE_6 = {
 def systems_table(results: Results) -> Table:
     "The paper's Table 6, with our two readers on top."
     columns = {f"{task} {split}": (task, split) for task in ("NE", "CN") for split in SPLIT_NAMES}
-    rows: list[dict[str, Any]] = []
-    for readers in (BASELINE, HEADLINE):
-        rows.append({"System": readers["CN"].label, "Figures": "ours"})
-        for name, (task, split) in columns.items():
-            rows[-1] |= with_margin(name, results.accuracy(readers[task], split))
-    for system, values in TABLE_6.items():
-        rows.append({"System": system, "Figures": "published"} | dict(zip(columns, values, strict=True)))
-    ours = [*BASELINE.values(), *HEADLINE.values()]
-    note = f"Accuracy in %. Ours: {source_note(results, ours)} {interval_note(results, ours)}"
+    ours = {
+        readers["CN"].label: [results.accuracy(readers[task], split) for task, split in columns.values()]
+        for readers in (BASELINE, HEADLINE)
+    }
+    frame = pd.DataFrame.from_dict(ours | TABLE_6, orient="index", columns=list(columns))
+    frame.insert(0, "Figures", ["ours" if system in ours else "published" for system in frame.index])
+    note = f"Accuracy in %. Ours: {provenance_note(results, EXPERIMENT.conditions)}"
     note += f" Published figures are on the official data, as listed by {PAPER}."
     note += " Ours can be set beside them only where our questions are official too."
-    return Table("systems", "Other systems (Table 6)", rows, note)
+    return Table("systems", "Other systems (Table 6)", frame.reset_index(names="System"), note)
 
-# %% ../../nbs/exp_comparison.ipynb #64f51039
-from ..study.papers import HEADLINE, paper_experiment, with_baselines
 
-EXPERIMENT = paper_experiment(
-    "comparison", "The best readers (Table 6)", with_baselines(HEADLINE.values()), order=11, outputs=(systems_table,)
-)
+_CONDITIONS = with_baselines(HEADLINE.values())
+EXPERIMENT = paper_experiment("comparison", "The best readers (Table 6)", _CONDITIONS, 11, outputs=(systems_table,))

@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = ['EXPERIMENT']
 
-# %% ../../nbs/exp_controls.ipynb #e5355923
+# %% ../../nbs/exp_controls.ipynb #2478634c
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..study.exhibits import Plot
-from ..study.experiment import Experiment, gain_plot
 from ..study.papers import BASELINE, HEADLINE, REWIRED, paper_experiment
-from ..study.results import Condition, Results
+from ..study.results import Condition
 
 
 def _conditions() -> Iterator[Condition]:
@@ -26,8 +24,4 @@ def _conditions() -> Iterator[Condition]:
             yield from (literal, Condition("KnReader, Eq. 5", task, {"pooling": "logits"}, against=literal))
 
 
-def _gains(results: Results) -> Plot:
-    return gain_plot(EXPERIMENT, results)
-
-
-EXPERIMENT: Experiment = paper_experiment("controls", "Controls", _conditions(), order=12, outputs=(_gains,))
+EXPERIMENT = paper_experiment("controls", "Controls", _conditions(), order=12, gains=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXPERIMENT', 'facts_experiment']
 
-# %% ../../nbs/exp_facts.ipynb #a6b8576f
+# %% ../../nbs/exp_facts.ipynb #3527602d
 from ..cloze.dataset import Config
 from ..core.settings import checked
 from ..study.experiment import Experiment
@@ -16,12 +16,14 @@ _TABLE_3 = {50: (71.85, 67.64), 100: (71.35, 67.44), 200: (71.40, 68.12), 500: (
 
 def facts_experiment(sizes: object = "all") -> Experiment:
     "Table 3, for `all` its sizes, for one size, or for a list of them."
-    asked = list(_TABLE_3) if str(sizes).lower() == "all" else sizes if isinstance(sizes, list) else [sizes]
+    if str(sizes).lower() == "all":
+        sizes = list(_TABLE_3)
+    asked = sizes if isinstance(sizes, list) else [sizes]
     distinct = dict.fromkeys(checked(Config, "facts", size) for size in asked)
-    conditions = [knreader_condition(f"{size} facts", "CN", _TABLE_3.get(size), facts=size) for size in distinct]
-    return paper_experiment(
-        "facts", "Number of facts (Table 3)", with_baselines(conditions), 13, parameters="-p facts all"
+    conditions = with_baselines(
+        [knreader_condition(f"{size} facts", "CN", _TABLE_3.get(size), facts=size) for size in distinct]
     )
+    return paper_experiment("facts", "Number of facts (Table 3)", conditions, order=13, parameters="-p facts all")
 
 
 EXPERIMENT = facts_experiment()

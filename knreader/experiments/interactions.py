@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXPERIMENT']
 
-# %% ../../nbs/exp_interactions.ipynb #770f1e2f
+# %% ../../nbs/exp_interactions.ipynb #8b11f7d9
 from ..cloze.dataset import INTERACTIONS
 from ..study.papers import BASELINE, interaction_label, knreader_condition, paper_experiment, with_baselines
 from ..study.results import Condition
@@ -27,9 +27,8 @@ def _condition(key: str, task: str) -> Condition:
     if not key.startswith("-"):
         return knreader_condition(interaction_label(key), task, published, interactions=key)
     label = f"Without {interaction_label(left_out)}" if left_out else "Full model"
-    return knreader_condition(
-        label, task, published, interactions=",".join(name for name in INTERACTIONS if name != left_out)
-    )
+    kept = ",".join(name for name in INTERACTIONS if name != left_out)
+    return knreader_condition(label, task, published, interactions=kept)
 
 
 _CONDITIONS = [_condition(key, task) for key in _TABLE_4 for task in BASELINE]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ARMS', 'Comparison', 'compare', 'deal_books', 'own_questions', 'own_dataset', 'compare_facts', 'facts_verdict']
 
-# %% ../../nbs/study/09_compare.ipynb #09b0f16b
+# %% ../../nbs/study/09_compare.ipynb #0d115b67
 import base64
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,8 +37,9 @@ from .exhibits import GAIN, Plot, Table, source_note, theme, with_margin
 from .experiment import Experiment, accuracy_plot, accuracy_table
 from .intervals import Estimate, estimate, verdict, verdict_note
 from .report import ExperimentRunner
-from .results import Condition, Plan, Results
+from .results import Condition, Results
 from .runs import Record, Workspace, command_of, complete, configure_here, reopened, say_if_sample
+from .sweeps import Plan
 
 # %% ../../nbs/study/09_compare.ipynb #4921d425
 _CONTROLS = {"rewired": "rewired facts", "borrowed": "another question's facts", "exchanged": "another word's facts"}

@@ -7,7 +7,7 @@ __all__ = ['PARTS', 'matches_plain_reader', 'never_waits', 'learns_and_moves', '
            'PackedData', 'write_archive', 'disqualifying', 'publish_archive', 'run_slice', 'main', 'write_pack',
            'copy_project']
 
-# %% ../../nbs/study/10_pack.ipynb #336306aa
+# %% ../../nbs/study/10_pack.ipynb #0c236800
 import argparse
 import json
 import multiprocessing
@@ -59,8 +59,8 @@ from ..data.sources import SPLITS, fact_source, resolve, vector_source
 from ..data.text import NO_VECTORS, Vectors, lemma, load_vectors, remember_lemmas
 from ..knowledge.facts import Facts
 from ..knowledge.tables import load_facts
-from .results import PLANS, Plan, read_plan
 from .runs import complete, finished, read_record, run_name, write_record
+from .sweeps import PLANS, Plan, read_plan
 
 # %% ../../nbs/study/10_pack.ipynb #78731847
 def matches_plain_reader(device: torch.device) -> None:

@@ -46,7 +46,7 @@ REWIRED = {
     task: knreader_condition("Rewired facts", task, **one.settings, control="rewired") for task, one in HEADLINE.items()
 }
 
-# %% ../../nbs/study/07_papers.ipynb #42024d35
+# %% ../../nbs/study/07_papers.ipynb #e4240b99
 def study_seeds(condition: Condition) -> int:
     "How many seeds the study runs of a condition."
     main = [one.config("cpu") for tasks in (BASELINE, HEADLINE, REWIRED) for one in tasks.values()]
@@ -60,14 +60,11 @@ def with_baselines(conditions: Collection[Condition]) -> list[Condition]:
 
 
 def paper_experiment(name: str, title: str, conditions: Iterable[Condition], order: int, **more: Any) -> Experiment:
-    "An experiment of the cloze study. If it compares accuracies, it is in the shared tables of seeds and books."
+    "An experiment of the cloze study, with the study's seeds."
     seeded = tuple(replace(condition, seeds=study_seeds(condition)) for condition in conditions)
-    listed = more.get("accuracies", True)
-    return Experiment(
-        name, title, seeded, group="cloze", order=order, seeds_in="seeds" if listed else "", books=listed, **more
-    )
+    return Experiment(name, title, seeded, group="cloze", order=order, **more)
 
-# %% ../../nbs/study/07_papers.ipynb #000c2a72
+# %% ../../nbs/study/07_papers.ipynb #58a07f8b
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -77,9 +74,9 @@ import numpy as np
 from ..core.cache import Array
 from ..core.readers import Scores
 from ..mctest.baselines import ALL_EXTRAS, EXTRAS, ChoiceConfig
-from .exhibits import SPLIT_NAMES, source_note, with_margin
+from .exhibits import source_note, with_margin
 from .intervals import Estimate
-from .results import Condition, Results
+from .results import SPLIT_NAMES, Condition, Results
 from ..votes.options import MENDS
 
 SLIDES = "Wang, Guo, Liu, He and Zhao (2016)"
