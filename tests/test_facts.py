@@ -12,7 +12,7 @@ from conftest import needs_spacy
 
 from knreader.api import ask, compare, evaluate
 from knreader.core.files import InputError
-from knreader.knowledge.tables import read_facts
+from knreader.knowledge.tables import load_facts
 
 STORY, QUESTION = "An otter swam to the weir, where a heron stood.", "The ___ flew."
 MARSH, FISH = ("heron", "AtLocation", "marsh"), ("otter", "Desires", "fish")
@@ -24,7 +24,7 @@ DUMP = '"/a/[/r/AtLocation/,/c/en/heron/,/c/en/marsh/]",/r/AtLocation,/c/en/hero
 
 def read(text):
     Path("kb").write_bytes(text.encode())
-    return [fact[:3] for fact in read_facts(Path("kb"))]
+    return [fact[:3] for fact in load_facts(Path("kb"))]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_workbook_is_called_one():
     with zipfile.ZipFile("facts.xlsx", "w") as book:
         book.writestr("xl/workbook.xml", "<workbook/>")
     with pytest.raises(InputError, match=r"Excel .* save it as CSV"):
-        read_facts(Path("facts.xlsx"))
+        load_facts(Path("facts.xlsx"))
 
 
 def test_standard_input_is_read_as_a_file_is(monkeypatch):
@@ -99,7 +99,7 @@ def test_standard_input_is_read_as_a_file_is(monkeypatch):
     Path("piped").write_bytes(gzip.compress(ROWS.encode()))
     with open("piped") as piped:
         monkeypatch.setattr("sys.stdin", piped)
-        assert [fact[:3] for fact in read_facts(Path("-"))] == [MARSH, FISH]
+        assert [fact[:3] for fact in load_facts(Path("-"))] == [MARSH, FISH]
 
 
 def test_many_sentences_are_indexed_once_and_their_notes_are_said_every_time(capsys):
@@ -128,7 +128,7 @@ def test_facts_in_memory_equal_those_in_a_file():
 def test_compare_keeps_a_copy_of_facts_in_memory():
     found = compare("knreader", seeds=1, data="sample", budget=32, kb=["A key opens a door.", MARSH])
     [copy] = Path("runs/facts").iterdir()
-    assert str(copy) in found.runs["command"][0] and len(read_facts(copy)) == 2
+    assert str(copy) in found.runs["command"][0] and len(load_facts(copy)) == 2
 
 
 def test_a_candidate_may_be_several_words():

@@ -16,9 +16,9 @@ def lemmas_of(table):
 
 
 def slowly(cloze, nodes, size, first="candidates"):
-    candidates = set(map(lemma, cloze.candidates))
-    question = {lemma(word) for word in cloze.question if not is_stop_word(word)}
-    story = {lemma(word) for sentence in cloze.story for word in sentence if not is_stop_word(word)}
+    candidates = set(map(lemma, cloze.options))
+    question = {lemma(word) for word in cloze.question.split() if not is_stop_word(word)}
+    story = {lemma(word) for word in cloze.story.split() if not is_stop_word(word)}
 
     def weight(row, wanted):
         weights = [4 if n & candidates else 3 if n & question else 2 if n & story else 0 for n in nodes[row]]
@@ -26,10 +26,10 @@ def slowly(cloze, nodes, size, first="candidates"):
         return 4 + 5 if first == "question" and nodes[row][other] & (question - candidates) else sum(weights)
 
     chosen = []
-    for column, wanted in enumerate(map(lemma, cloze.candidates)):
+    for column, wanted in enumerate(map(lemma, cloze.options)):
         taken = [row for row, _, _ in chosen]
         holding = [row for row, (s, o) in enumerate(nodes) if (wanted in s or wanted in o) and row not in taken]
-        best = sorted(holding, key=lambda row: -weight(row, wanted))[: size // len(cloze.candidates)]
+        best = sorted(holding, key=lambda row: -weight(row, wanted))[: size // len(cloze.options)]
         chosen += [(row, weight(row, wanted), column) for row in best]
     return chosen
 
@@ -50,5 +50,5 @@ def test_equals_the_slow_version(asked, table, size, first):
 def test_equals_the_slow_version_on_conceptnet(real_data):
     asked = list(read_cbt(real_data("cbtest_NE_valid_2000ex.txt")))[::500]
     table = select(load_facts(real_data("conceptnet*.[tc]sv")), "selected")
-    nodes, found = lemmas_of(table[row] for row in range(len(table))), quickly(asked, table, 100)
+    nodes, found = lemmas_of(table), quickly(asked, table, 100)
     assert found == [slowly(cloze, nodes, 100) for cloze in asked] and all(found)
