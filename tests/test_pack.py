@@ -9,16 +9,17 @@ import zipfile
 from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
-from conftest import shell
+from conftest import ROOT, shell
 from packaging.requirements import Requirement
 
 from knreader.core.files import InputError, write_json
 from knreader.core.settings import machine
-from knreader.study import pack as gpu_runner
-from knreader.study.pack import checks_for, publish_archive
+from knreader.study import pack
+from knreader.study.pack import checks_for, publish_archive, write_archive
 from knreader.study.papers import BASELINE, HEADLINE, REWIRED
 from knreader.study.runs import read_record
 
@@ -60,30 +61,38 @@ def test_it_runs_to_the_end_in_slices(cli, tmp_path, monkeypatch):
     assert json.loads((home / "results/measured/speed_cpu.json").read_text())["bigru"]["ours_s"] > 0
     records = {record.name: record for record in map(read_record, home.glob("results/*.json"))}
     headline = {rows[task].config("smoke") for rows in (BASELINE, HEADLINE, REWIRED) for task in ("CN", "NE")}
-    assert {record.config for record in records.values()} == headline and all(one.tested for one in records.values())
+    others = {record.config for record in records.values()} - headline
+    assert len(records) == 10 and all(one.tested for one in records.values())
+    assert {(one.task, one.pooling) for one in others} == {("CN", "normalised")}
+    assert {(one.model, one.weighting, one.start, one.control) for one in others} == {
+        ("as-reader", "none", "sum", "none"),
+        ("as-reader", "learned", "sum", "none"),
+        ("knreader", "none", "sum", "none"),
+        ("knreader", "none", "sum", "rewired"),
+    }
     there = records[trained_here["name"]]
     assert there.data["fingerprint"] == trained_here["data"]["fingerprint"]
     assert there.training["curve"] == trained_here["training"]["curve"]
 
 
-def test_it_goes_on_in_the_folder_of_the_first_release_and_archives_each_run(cli, monkeypatch):
+def test_it_goes_on_in_a_folder_that_has_been_checked_and_archives_each_run(cli, monkeypatch):
     cli("pack", "-o", "pack.tar.xz")
     shutil.unpack_archive("pack.tar.xz")
     cpu, out = torch.device("cpu"), Path("knreader-pack/out")
     passed = [check.__name__ for check in checks_for(cpu)]
     write_json(out / "checks.json", {"version": 1, "machine": machine(cpu), "passed": passed})
     write_json(out / "results/measured/speed_cpu.json", {})
-    run = partial(gpu_runner.main, out.parent)
+    run = partial(pack.main, out.parent)
     assert run(["--device", "cpu", "--seeds", "0"]) == 0 and not (out / "runs").exists()
 
-    archived, complete = [], gpu_runner.complete
+    archived, train = [], pack.Workspace.train
 
     def watched(*arguments):
         with zipfile.ZipFile(out / "results.zip") as archive:
             archived.append(sum("smoke" in name for name in archive.namelist()))
-        return complete(*arguments)
+        return train(*arguments)
 
-    monkeypatch.setattr(gpu_runner, "complete", watched)
+    monkeypatch.setattr(pack.Workspace, "train", watched)
     Path("two.toml").write_text('preset = "smoke"\n[[runs]]\nbudget = 32\nseed = [1, 2]')
     assert run(["--device", "cpu", "--plan", "two.toml"]) == 0 and archived == [0, 1]
 
@@ -95,5 +104,49 @@ def killed_unless_in(process, run, is_first):
 
 
 def test_after_a_killed_worker_fewer_go_on(capsys):
-    assert gpu_runner._train(partial(killed_unless_in, os.getpid()), ["a", "b"], 2) == ["a done", "b done"]
+    assert pack._train(partial(killed_unless_in, os.getpid()), ["a", "b"], 2) == ["a done", "b done"]
     assert "Going on with 1 at a time" in capsys.readouterr().err
+
+
+def test_a_folder_that_is_no_pack_is_refused(capsys):
+    assert pack.main(Path("nowhere"), ["--device", "cpu"]) == 2
+    assert "data.safetensors: no such file" in capsys.readouterr().err
+
+
+def test_a_failed_check_is_tried_again_and_keeps_other_devices_out(monkeypatch):
+    flaky = Mock(__name__="learns_and_moves", side_effect=[AssertionError("off by one"), None, None])
+    sound = Mock(__name__="matches_plain_reader")
+
+    def failures(card):
+        monkeypatch.setattr(pack, "machine", lambda device: {"device": card})
+        return pack._check([flaky, sound], Path(), torch.device("cpu"))
+
+    assert failures("one") == ["learns_and_moves"]
+    assert json.loads(Path("checks.json").read_text())["failed"] == {"learns_and_moves": "AssertionError: off by one"}
+    with pytest.raises(InputError, match="failed a check"):
+        failures("another")
+    assert failures("one") == [] and (flaky.call_count, sound.call_count) == (2, 1)
+    assert failures("another") == [] and (flaky.call_count, sound.call_count) == (3, 2)
+
+
+def test_only_real_results_that_fit_are_published():
+    path, out, home = min(ROOT.glob("results/*.json")), Path("out"), Path("home")
+    record = json.loads(path.read_text())
+    with pytest.raises(InputError, match="not the results"):
+        publish_archive(path, home)
+
+    on_sample = record | {"name": "left-out", "data": record["data"] | {"kind": "sample"}}
+    write_json(out / "checks.json", {"failed": {}})
+    write_json(out / "results" / path.name, record)
+    write_json(out / "results/left-out.json", on_sample)
+    write_json(out / "results/measured/speed_cpu.json", {"data": "synthetic"})
+    write_json(out / "results/measured/speed_cuda.json", {"data": "stand-in"})
+    published = {f"results/{path.name}", "results/measured/speed_cuda.json"}
+    assert set(publish_archive(write_archive(out), home)) == published
+
+    write_json(out / "results" / path.name, record | {"machine": {}})
+    assert publish_archive(write_archive(out), home) == []
+    write_json(out / "results/other.json", record | {"name": "other"})
+    with pytest.raises(InputError, match="one run on different data"):
+        publish_archive(write_archive(out), home)
+    assert [json.loads(one.read_text()) for one in home.glob("results/*.json")] == [record]
