@@ -6,7 +6,7 @@
 __all__ = ['CPU', 'PARTS', 'matches_plain_reader', 'never_waits', 'learns_and_moves', 'checks_for', 'disqualifying', 'data_key',
            'packed_data', 'PackedData', 'write_pack', 'write_archive', 'main', 'publish_archive', 'copy_project']
 
-# %% ../../nbs/study/10_pack.ipynb #a66018c1
+# %% ../../nbs/study/10_pack.ipynb #e37bacab
 import argparse
 import json
 import multiprocessing
@@ -52,8 +52,8 @@ from ..core.files import InputError, atomic, read_text, say, write_json, write_t
 from ..core.readers import study_for
 from ..core.settings import Settings, machine, pick_device
 from ..data.cbt import PackedQuestions
-from ..data.sources import NO_VECTORS, SPLITS, Vectors, fact_source, load_vectors, resolve, vector_source
-from ..data.text import lemma, remember_lemmas
+from ..data.sources import SPLITS, fact_source, resolve, vector_source
+from ..data.text import NO_VECTORS, Vectors, lemma, load_vectors, remember_lemmas
 from ..kernels.bigru import without_kernel
 from ..knowledge.facts import Facts
 from ..knowledge.tables import load_facts
