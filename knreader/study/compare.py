@@ -93,7 +93,7 @@ def _pinned(condition: Condition, preset: str) -> Condition:
     against = condition.against and _pinned(condition.against, preset)
     return _Pinned(condition.label, condition.task, against=against, resolved=condition.config(preset))
 
-# %% ../../nbs/study/09_compare.ipynb #8e790c11
+# %% ../../nbs/study/09_compare.ipynb #7ca04db2
 @dataclass(repr=False)
 class Comparison:
     "Some readers, trained and scored alike."
@@ -109,7 +109,7 @@ class Comparison:
     @property
     def table(self) -> pd.DataFrame:
         "Each reader's accuracy in %, and its paired gain in points. A `±` column is half of a 95% interval."
-        return pd.DataFrame(accuracy_table(self.experiment, self.results).rows).dropna(axis="columns", how="all")
+        return accuracy_table(self.experiment, self.results).frame
 
     @property
     def runs(self) -> pd.DataFrame:
