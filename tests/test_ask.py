@@ -11,7 +11,7 @@ from conftest import needs_spacy, shell
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knreader.answers.asking import spans_of, tidy
+from knreader.knowledge.effects import spans_of, tidy
 from knreader.api import evaluate
 from knreader.ask import ask
 from knreader.cloze.readers import SHIPPED

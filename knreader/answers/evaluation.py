@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/answers/03_evaluation.ipynb #e2c902a8
+# %% ../../nbs/answers/03_evaluation.ipynb #c5a70866
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +19,10 @@ from ..core.settings import pick_device
 from ..data.mctest import LETTERS
 from ..data.question_files import format_of, read_questions
 from ..data.text import unlabelled
-from ..knowledge.tables import facts_file
+from ..knowledge.tables import fact_table
 from ..study.intervals import accuracy_interval
 
-# %% ../../nbs/answers/03_evaluation.ipynb #c3bc0852
+# %% ../../nbs/answers/03_evaluation.ipynb #d5caeb42
 def _graded(questions: list[Question], predictions: list[Prediction], stories: bool) -> dict[str, Any]:
     answered = [(one, prediction) for one, prediction in zip(questions, predictions, strict=True) if one.answer >= 0]
     if not answered:
@@ -59,10 +59,9 @@ def evaluate(
             f"{model} fills a blank, and no question has one; mark it with ___, XXXXX or [MASK], "
             "or give a multiple-choice reader such as as-rte"
         )
-    reader = load_reader(str(model), entry.asks, pick_device(device))
-    reader = reader if fact_strength is None else reader.with_strength(fact_strength)
-    with facts_file(None if isinstance(kb, str) and not kb else kb) as table:
-        predictions = reader.predict([_without_labels(question) for question in asked], table)
+    reader = load_reader(str(model), entry.asks, pick_device(device), fact_strength)
+    table = fact_table(None if isinstance(kb, str) and not kb else kb)
+    predictions = reader.predict([_without_labels(question) for question in asked], table)
     for note in reader.notes:
         say(note)
     rows = [

@@ -5,22 +5,26 @@
 # %% auto #0
 __all__ = ['PROMPT_FACTS', 'LANGUAGE_MODEL', 'told', 'ending_scores', 'Prompt', 'LanguageReader']
 
-# %% ../../nbs/pretrained/01_language.ipynb #f58ce83b
+# %% ../../nbs/pretrained/01_language.ipynb #535eb886
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..cloze.dataset import Config, Split
-from ..cloze.readers import SHIPPED, ClozeAnswerer, NetworkAnswerer, effect, shown_fact
+from ..cloze.readers import SHIPPED, ClozeAnswerer, NetworkAnswerer
 from ..cloze.training import load_checkpoint
 from ..core.cache import Array
 from ..core.files import counted
 from ..core.hub import load_model
-from ..core.readers import Fact, Reader, add_reader
+from ..core.readers import Evidence, Fact, Reader, add_reader
+from ..data.cbt import PackedQuestions
 from ..data.text import BLANK, written
+from ..knowledge.effects import Span, taken_away
 from ..knowledge.english import in_english
+from ..knowledge.facts import Facts
 from ..knowledge.retrieval import spaced
 
 # %% ../../nbs/pretrained/01_language.ipynb #1787da65
@@ -56,7 +60,7 @@ def ending_scores(model: Any, prompt: list[int], endings: Sequence[list[int]]) -
     each = logits.log_softmax(1).gather(1, tokens[scored, None].to(model.device))[:, 0]
     return np.bincount(owner[scored].numpy(), each.cpu().numpy(), len(endings))
 
-# %% ../../nbs/pretrained/01_language.ipynb #9edfe345
+# %% ../../nbs/pretrained/01_language.ipynb #75408cd1
 LANGUAGE_MODEL = "openai-community/gpt2"
 
 
@@ -104,28 +108,25 @@ class LanguageReader(ClozeAnswerer):
         groups = [ending_scores(self.model, prompt, endings[n : n + 10]) for n in range(0, len(endings), 10)]
         return torch.from_numpy(np.concatenate(groups)).softmax(0).numpy()
 
-    def probabilities(self, split: Split) -> Array:
+    def probabilities(self, split: Split, own: bool = False) -> Array:
         table = np.zeros(split.questions.candidates.shape)
         for row in counted(range(len(split)), "Scoring", len(split), "questions"):
             scores = self.scores(split, row)
             table[row, : len(scores)] = scores
         return table
 
-    def proposer(self) -> ClozeAnswerer:
+    def screen(self, asked: PackedQuestions, kb: Path | Facts | None) -> Array:
         "Scoring hundreds of words would take minutes, so the AS Reader finds the candidates."
-        return NetworkAnswerer(load_checkpoint(SHIPPED["as-reader"]), torch.device("cpu"))
+        return NetworkAnswerer(load_checkpoint(SHIPPED["as-reader"]), torch.device("cpu")).screen(asked, None)
 
-    def explain(self, split: Split, probabilities: Array, names: list[str]) -> dict[str, Any]:
+    def reasons(self, split: Split, own: bool, scores: dict[str, float], spans: list[Span]) -> Evidence:
         "It has no attention to rank its facts by, and each reading is slow, so we only take them all away at once."
-        prompt = self.prompt(split, 0)
-        places = np.flatnonzero(split.memory[0] >= 0).tolist()[: prompt.facts]
-        return {
-            "facts": [shown_fact(split, place) | {"attention": None, "removed": None} for place in places],
-            "no_facts": effect(probabilities, self.scores(Split.bare(split.questions), 0), names) if places else None,
-            "notes": []
-            if prompt.whole
-            else [f"Warning: the model has room for {self.room:,} tokens, so it read only the end of the story."],
-        }
+        prompt, bare = self.prompt(split, 0), Split.bare(split.questions)
+        facts = [split.facts[row] for row in split.memory[0] if row >= 0][: prompt.facts]
+        found = taken_away(facts, scores, lambda _: [self.scores(bare, 0)], tried=0)
+        cut_off = f"Warning: the model has room for {self.room:,} tokens, so it read only the end of the story."
+        found["notes"] = [] if prompt.whole else [cut_off]
+        return found
 
 # %% ../../nbs/pretrained/01_language.ipynb #0e3b74bf
 add_reader(Reader("lm", "cloze", load=lambda name, device: LanguageReader(name or LANGUAGE_MODEL, device)))
