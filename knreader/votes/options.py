@@ -7,7 +7,7 @@ __all__ = ['SYNONYMS', 'LINK', 'MOST_TRIED', 'SHIPPED', 'MENDS', 'UNTRAINED', 'N
            'links', 'tally', 'capitalised', 'recased', 'ChoiceAnswerer', 'WindowAnswerer', 'JointAnswerer',
            'load_joint']
 
-# %% ../../nbs/votes/04_options.ipynb #d7c3f2e5
+# %% ../../nbs/votes/04_options.ipynb #dde6a0eb
 import re
 from abc import abstractmethod
 from collections import Counter
@@ -53,10 +53,10 @@ from ..mctest.selector import Ranker
 from ..mctest.statements import make_statements, parse
 from ..mctest.training import ENTAILMENT, MCTEST, TEACHER, as_stories, baseline_study
 from knreader.votes.matching import (
-    MOST_PASSAGES,
     NEGATORS,
     Comparer,
     Matcher,
+    best_passages,
     load_matchers,
     load_meanings,
     look_up,
@@ -147,7 +147,7 @@ def reworded(fact: Fact, asked: Sentence, options: Sequence[set[str]]) -> Fact:
     )
     return fact._replace(subject=subject, object=object_)
 
-# %% ../../nbs/votes/04_options.ipynb #6c42277f
+# %% ../../nbs/votes/04_options.ipynb #2753d2a7
 def links(story: Sequence[str], asked: Sentence, options: Sequence[set[str]], facts: Sequence[Fact]) -> Array:
     "How well each fact ties each option to the story: (facts, options), from -1 to 1."
     sentences = (content(sentence) for sentence in split_sentences(story))
@@ -166,18 +166,15 @@ _WISHING = frozenset("want mean plan hope wish intend try".split())
 
 
 def _passages(story: Sequence[str], asked: Sentence, options: Sequence[set[str]]) -> list[Fact]:
-    "For each option, the few passages about it that share most with the question, and of those the latest."
     naming = {word for word in set(story) if options_in(content([word]), options)}
-    cut = list(passages(story, naming))
-    if not content(asked) & _WISHING:
+    cut, wanted = list(passages(story, naming)), content(asked)
+    if not wanted & _WISHING:
         cut = [passage for passage in cut if not content(passage) & _WISHING]
-    latest_first = dict.fromkeys(reversed(cut))
-    ranked = sorted(latest_first, key=lambda passage: -len(content(passage) & content(asked)))
-    about = [options_in(content(passage), options) for passage in ranked]
-    best = (
-        [one for one, own in zip(ranked, about, strict=True) if n in own][:MOST_PASSAGES] for n in range(len(options))
+    return best_passages(
+        cut,
+        shared=lambda passage: len(content(passage) & wanted),
+        named=lambda passage: options_in(content(passage), options),
     )
-    return [Fact(" ".join(passage), "", "") for passage in dict.fromkeys(one for kept in best for one in kept)]
 
 # %% ../../nbs/votes/04_options.ipynb #392c3441
 LINK = 0.2
