@@ -6,7 +6,7 @@
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
            'notebooks', 'train', 'runs', 'evaluate', 'sweep', 'report', 'bench', 'pack']
 
-# %% ../nbs/cli.ipynb #0e77d3ae
+# %% ../nbs/cli.ipynb #9ea282a9
 import errno
 import json
 import os
@@ -26,13 +26,11 @@ from .cloze.dataset import Config, configure
 from .core.files import InputError, project_root, read_text, say
 from .core.readers import reader_named, reader_names, study_for
 from .core.settings import KINDS, PRESET_NAMES, checked, refuse_unknown
-from .data.download import data_sets, download_all
-from .data.sources import SAMPLE, SAMPLE_NOTICE, at_hand, data_folder, fact_source, resolve, status
+from .data.sources import DATA_SETS, SAMPLE_NOTICE, at_hand, data_folder, fact_source, resolve, status
 from .knowledge.facts import SOURCES
 
-# %% ../nbs/cli.ipynb #eacdd584
+# %% ../nbs/cli.ipynb #49b33b63
 Output = tuple[dict[str, Any], str]
-FILE = click.Path(path_type=Path, readable=False)
 
 
 def _lost_output(cause: str | None) -> InputError:
@@ -61,6 +59,9 @@ def _prints(command: Callable[..., Output]) -> Callable[..., None]:
 
     return run
 
+# %% ../nbs/cli.ipynb #cbcc3ab7
+FILE = click.Path(path_type=Path, readable=False)  # our own readers say what is wrong with a file
+
 
 def _new_file(context: click.Context, option: click.Parameter, name: str | None) -> Path | None:
     if name is None:
@@ -70,10 +71,20 @@ def _new_file(context: click.Context, option: click.Parameter, name: str | None)
     return Path(name)
 
 
+def _is_among(output: Path, inputs: Sequence[Path | None]) -> bool:
+    return output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs)
+
+
+def _say_if_sample(kind: str) -> None:
+    if resolve(kind) == "sample":
+        say(SAMPLE_NOTICE)
+
+
 def _one_of(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 
 
+_kb = click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
 _fact_strength = click.option(
     "--fact-strength",
     type=float,
@@ -81,13 +92,13 @@ _fact_strength = click.option(
 )
 _device = click.option("--device", type=_one_of("auto", "cpu", "cuda"), default="auto", help="Where to compute.")
 
-
+# %% ../nbs/cli.ipynb #e4c6304f
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__)
 def knreader() -> None:
     "Does outside knowledge help a machine read, and can you see how?"
 
-# %% ../nbs/cli.ipynb #b2b39d94
+
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and return its exit status."
     try:
@@ -106,7 +117,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"knreader: {_lost_output(error.strerror)}")  # for --help: our own files are written by `atomic`
     return 2
 
-# %% ../nbs/cli.ipynb #c70eb3a7
+# %% ../nbs/cli.ipynb #b83e2696
 @knreader.group()
 def data() -> None:
     "Find, fetch and prepare the data."
@@ -132,12 +143,14 @@ def data_status() -> Output:
 @_prints
 def data_download(names: tuple[str, ...]) -> Output:
     "Fetch the official files: cbt, conceptnet, glove, mctest, wikiqa, snli, openbookqa, or by default all."
-    wanted = [name.lower() for name in names] or list(data_sets())
-    refuse_unknown(wanted, data_sets(), "data set")
+    from knreader.data.download import download_all
+
+    wanted = [name.lower() for name in names] or list(DATA_SETS)
+    refuse_unknown(wanted, DATA_SETS, "data set")
     files = {name: list(map(str, paths)) for name, paths in download_all(wanted).items()}
     return {"files": files}, "\n".join(path for paths in files.values() for path in paths)
 
-# %% ../nbs/cli.ipynb #248d1237
+# %% ../nbs/cli.ipynb #bf0e65b6
 @data.command("prepare")
 @click.option("--preset", type=_one_of(*PRESET_NAMES), default="auto", help="Prepare for this.")
 @click.option("--data", "kind", type=_one_of("auto", *KINDS), default="auto", help="The kind of data.")
@@ -156,12 +169,7 @@ def data_prepare(preset: str, kind: str) -> Output:
         lines += [f"{task} {name}: {count:,} questions ({dataset.kinds[name]})" for name, count in counts.items()]
     return found, "\n".join(lines)
 
-
-def _say_if_sample(kind: str) -> None:
-    if resolve(kind) == "sample":
-        say(SAMPLE_NOTICE)
-
-# %% ../nbs/cli.ipynb #3c76fafe
+# %% ../nbs/cli.ipynb #9115199b
 @knreader.command()
 @click.argument("books", nargs=-1, required=True, type=FILE, metavar="BOOK...")
 @click.option("--type", "task", type=_one_of("CN", "NE"), default="CN", help="Common nouns, or named entities.")
@@ -173,17 +181,17 @@ def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output
     from knreader.data.books import questions_from_books
     from knreader.data.cbt import write_cbt
 
-    if output.exists() and any(book.exists() and output.samefile(book) for book in books):
+    if _is_among(output, books):
         raise InputError(f"{output}: this is one of the books; write the questions to another file")
     count = write_cbt(output, questions_from_books(books, task, seed))
     return {"questions": count, "file": str(output)}, f"Wrote {count:,} {task} questions to {output}."
 
-# %% ../nbs/cli.ipynb #e803653e
+# %% ../nbs/cli.ipynb #a1c09d5d
 @knreader.command()
 @click.argument("story", type=FILE)
 @click.option("--question", required=True, help="The question, with XXXXX for its blank.")
 @click.option("--candidates", required=True, help="The possible answers, between commas.")
-@click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
+@_kb
 @click.option("--source", type=_one_of(*SOURCES), help="Which facts to use: selected, or all with --kb.")
 @click.option("--facts", "size", type=int, default=Config.facts, show_default=True, help="The size of the memory.")
 @_prints
@@ -205,7 +213,7 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
         say(too_few if size < len(words) else "No fact holds any of the candidates.")
     return {"facts": found}, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #d2bd882e
+# %% ../nbs/cli.ipynb #14c6ad87
 @knreader.command()
 @click.argument("story", type=FILE, required=False)
 @click.option(
@@ -216,30 +224,19 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
 @click.option(
     "--model", help="fact-reader, as-reader, knreader, lm, as-rte, pretrained, open-book, a baseline, or a run's path."
 )
-@click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
+@_kb
 @_fact_strength
 @click.option("--html", callback=_new_file, help="Also write the answer and its evidence as one page.")
 @_prints
-def ask(
-    story: Path | None,
-    question: str,
-    candidates: str | None,
-    options: tuple[str, ...],
-    model: str | None,
-    kb: Path | None,
-    fact_strength: float | None,
-    html: Path | None,
-) -> Output:
+def ask(story: Path | None, options: tuple[str, ...], kb: Path | None, html: Path | None, **asked: Any) -> Output:
     "Answer a question about a story, with evidence. STORY is a text file, or - for standard input."
     from knreader.answers.asking import ask as answer
 
     if story is None and not (options and kb):
         raise InputError("give the file of a STORY; only a question with --option and --kb can do without one")
-    if html and html.exists() and any(given and given.exists() and html.samefile(given) for given in (story, kb)):
+    if html and _is_among(html, [story, kb]):
         raise InputError(f"{html}: this is one of the inputs; write the page to another file")
-    found = answer(
-        story, question, candidates, options=options or None, model=model, kb=kb, fact_strength=fact_strength
-    )
+    found = answer(story, options=options or None, kb=kb, **asked)
     if html:
         found.save(html)
     return asdict(found), str(found)
@@ -256,7 +253,7 @@ def notebooks(folder: Path) -> Output:
     how = f"Next: cd {folder} && papermill nbs/exp_facts.ipynb -p facts 100"
     return {"folder": str(folder), "notebooks": count}, f"Copied {count} notebooks to {folder / 'nbs'}.\n{how}"
 
-# %% ../nbs/cli.ipynb #bddd7f5c
+# %% ../nbs/cli.ipynb #9e33634d
 def _setting_flags() -> Iterator[click.Option]:
     trained = [(reader, reader.study) for reader in map(reader_named, reader_names()) if reader.study]
     declared = defaultdict[str, dict[str, Field[Any]]](dict)  # for each setting, by its study or its reader
@@ -293,9 +290,8 @@ def train(device: str, test: bool, **flags: Any) -> Output:
     say_if_sample(config)
     record = Workspace(project_root(), test=test, device=device).as_asked(config)
     lines = [f"{record.name}: preset {config.preset}, {record.data['kind']} data"]
-    lines += [
-        f"{split} {study_for(config.model).measure}: {scores.accuracy:.2%}" for split, scores in record.scores.items()
-    ]
+    measure = study_for(config.model).measure
+    lines += [f"{split} {measure}: {scores.accuracy:.2%}" for split, scores in record.scores.items()]
     folder = project_root() / "runs" / record.name
     if "curve" in record.training and not (folder / "model.safetensors").exists():
         say(f"This run's checkpoint is gone. Delete {folder} to train it again.")
@@ -311,14 +307,11 @@ def runs(published: bool) -> Output:
 
     found = list_runs(published)
     shown = found[["name", "data", "valid", "test", "command"]]
-    words = (
-        shown.to_string(index=False, na_rep="–", float_format="{:.2%}".format)
-        if len(found)
-        else "No run has finished here."
-    )
-    return {"runs": json.loads(found.to_json(orient="records", double_precision=15))}, words
+    table = shown.to_string(index=False, na_rep="–", float_format="{:.2%}".format)
+    rows = json.loads(found.to_json(orient="records", double_precision=15))
+    return {"runs": rows}, table if rows else "No run has finished here."
 
-# %% ../nbs/cli.ipynb #81457c17
+# %% ../nbs/cli.ipynb #29752b11
 @knreader.command()
 @click.argument("file", type=FILE)
 @click.option(
@@ -327,7 +320,7 @@ def runs(published: bool) -> Output:
     help="fact-reader, as-reader, knreader, frequency, lm; as-rte, sliding-window, window-distance, pretrained, "
     "open-book; or a run's path.",
 )
-@click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
+@_kb
 @_fact_strength
 @_device
 @_prints
@@ -340,12 +333,10 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
         return found, "\n".join(f"{row['id']}\t{row['prediction']}" for row in found["rows"])
     answered = sum(row["answer"] is not None for row in found["rows"])
     low, high = found["interval"]
-    return (
-        found,
-        f"Accuracy {found['accuracy']:.2%} on {answered:,} questions. Its 95% interval is {low:.1%} to {high:.1%}.",
-    )
+    accuracy = f"Accuracy {found['accuracy']:.2%} on {answered:,} questions."
+    return found, f"{accuracy} Its 95% interval is {low:.1%} to {high:.1%}."
 
-# %% ../nbs/cli.ipynb #5b124782
+# %% ../nbs/cli.ipynb #c53f2799
 @knreader.command()
 @click.argument("plan")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
@@ -373,7 +364,7 @@ def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, 
 )
 @click.option("--add", "archive", type=FILE, help="First add a GPU box's results.zip to results/.")
 @_prints
-def report(preset: str | None, archive: Path | None = None) -> Output:
+def report(preset: str | None, archive: Path | None) -> Output:
     "Rebuild figures/ from results/, with no data and no training."
     from knreader.study.report import report as rebuild
 

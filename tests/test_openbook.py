@@ -11,7 +11,7 @@ from conftest import ROOT
 from knreader.api import evaluate
 from knreader.ask import ask
 from knreader.core.files import read_text
-from knreader.data.download import ARCHIVES
+from knreader.data.sources import DATA_SETS
 from knreader.data.mctest import gold_facts
 from knreader.data.question_files import read_questions
 from knreader.data.sources import SAMPLE, SPLITS, data_folder, gold_source, split_source, unpack
@@ -60,7 +60,7 @@ def test_the_archive_trains_and_only_the_oracle_needs_the_gold_facts(cli):
     for name in ("train", "dev", "test"):
         shutil.copy(BOOK.with_name(f"{name}.jsonl"), top / "Data" / "Additional" / f"{name}_complete.jsonl")
     archive = Path(shutil.make_archive("archive", "zip", ".", top))
-    assert len(unpack(archive, ARCHIVES["openbookqa"].members, data_folder() / "openbookqa")) == 7
+    assert len(unpack(archive, DATA_SETS["openbookqa"].members, data_folder() / "openbookqa")) == 7
 
     hidden = Path(shutil.move(gold_source("valid").paths[0], "hidden"))
     retrieved = trained(cli)
