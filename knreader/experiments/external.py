@@ -7,7 +7,7 @@ __all__ = ['TEACHERS', 'ENTAILMENT_MODELS', 'EXPERIMENT', 'RANKERS', 'SHARES_NOT
            'distances', 'measure_statements', 'statement_table', 'selection_table', 'selection_plot', 'parts_table',
            'shares', 'stages_table', 'faulty_parts']
 
-# %% ../../nbs/exp_external.ipynb #a9af4c26
+# %% ../../nbs/exp_external.ipynb #fda5e0ab
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ from nltk import edit_distance
 from ..data.mctest import read_stories
 from ..data.sources import choice_source, companions
 from ..data.text import tokenize
-from ..mctest.features import load_items
+from ..mctest.old import load_items
 from ..mctest.statements import TYPES
 from ..study import papers as slides
 from ..study.exhibits import GAIN, SPLIT_NAMES, Plot, Table, draw_estimates, source_note, theme, with_margin

@@ -7,7 +7,7 @@ __all__ = ['MOST_WORDS', 'SHIPPED', 'RANKER', 'SHORTLIST', 'prompt_for', 'WholeS
            'CrossEncoder', 'fine_tune', 'save_tuned', 'load_tuned', 'PretrainedAnswerer', 'ranked', 'shortlist',
            'entailed', 'PretrainedPartsAnswerer']
 
-# %% ../../nbs/pretrained/02_cross_encoder.ipynb #a7f6bc59
+# %% ../../nbs/pretrained/02_cross_encoder.ipynb #83df939e
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -29,22 +29,15 @@ from ..core.readers import Cases, Prediction, Question, Reader, Run, Scores, add
 from ..data.sources import Source
 from ..data.text import written
 from ..mctest.baselines import ChoiceConfig, stored_choice
-from ..mctest.features import COLUMNS, Item
-from ..mctest.joint import Batcher, Joint, load_networks
+from ..mctest.features import COLUMNS
+from ..mctest.joint import Joint, load_networks
+from ..mctest.old import Batcher, Item, answered, split_items
+from ..mctest.runs import MCTEST, joint_study, run_provenance, texts_key, view_scores
 from ..mctest.selector import fit
-from knreader.mctest.training import (
-    MCTEST,
-    answered,
-    joint_study,
-    run_provenance,
-    split_items,
-    texts_key,
-    view_scores,
-)
 from ..votes import options as readers
 from ..votes.options import MENDS, NOT_JOINT, JointAnswerer, load_joint
 
-# %% ../../nbs/pretrained/02_cross_encoder.ipynb #f32c2762
+# %% ../../nbs/pretrained/02_cross_encoder.ipynb #f4a12a2c
 MOST_WORDS = 720  # MCTest's longest training story has 711, with its punctuation
 
 
@@ -56,7 +49,7 @@ def prompt_for(item: Item, selection: Array) -> str:
     words = np.cumsum([len(item.sentences[row]) for row in likeliest])
     story = written(word for row in sorted(likeliest[words <= MOST_WORDS]) for word in item.sentences[row])
     options = "\n".join(f"({letter}) {option}" for letter, option in zip(ascii_uppercase, item.options, strict=False))
-    return f"{story}\n\nQuestion: {written(item.question)}\nOPTIONS:\n{options}\nAnswer:"
+    return f"{story}\n\nQuestion: {written(item.words)}\nOPTIONS:\n{options}\nAnswer:"
 
 # %% ../../nbs/pretrained/02_cross_encoder.ipynb #602e6294
 _MOST_TOKENS = 2048  # the longest input in Flan-T5's training
@@ -246,13 +239,13 @@ add_reader(
     )
 )
 
-# %% ../../nbs/pretrained/02_cross_encoder.ipynb #8f08d7ba
+# %% ../../nbs/pretrained/02_cross_encoder.ipynb #0cb1cc85
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def ranked(tokenizer: Any, model: Any, items: Sequence[Item]) -> Array:
     "A logit for each item's each sentence."
-    pairs = [(written(item.question), written(sentence)) for item in items for sentence in item.sentences]
+    pairs = [(written(item.words), written(sentence)) for item in items for sentence in item.sentences]
 
     def logits(some: Sequence[tuple[str, str]]) -> Tensor:
         found: Tensor = model(**tokens_for(tokenizer, model, *zip(*some, strict=True))).logits[:, 0]

@@ -7,7 +7,7 @@ __all__ = ['SYNONYMS', 'LINK', 'MOST_TRIED', 'SHIPPED', 'MENDS', 'UNTRAINED', 'N
            'links', 'tally', 'capitalised', 'recased', 'ChoiceAnswerer', 'WindowAnswerer', 'JointAnswerer',
            'load_joint']
 
-# %% ../../nbs/votes/04_options.ipynb #dde6a0eb
+# %% ../../nbs/votes/04_options.ipynb #5a35be53
 import re
 from abc import abstractmethod
 from collections import Counter
@@ -47,11 +47,11 @@ from ..knowledge.facts import Facts
 from ..knowledge.search import content, facts_for_options, held_by, options_in, pasted, words_of
 from ..mctest.baselines import ABSENT, ChoiceConfig, story_sentences, window_terms
 from ..mctest.entailment import Entailment, entailed
-from ..mctest.features import Item, make_items
-from ..mctest.joint import Batcher, Joint, Network, Saved, load_networks
+from ..mctest.joint import Joint, Network, Saved, load_networks
+from ..mctest.old import Batcher, Item, as_stories, baseline_study, make_items
+from ..mctest.runs import ENTAILMENT, MCTEST, TEACHER
 from ..mctest.selector import Ranker
 from ..mctest.statements import make_statements, parse
-from ..mctest.training import ENTAILMENT, MCTEST, TEACHER, as_stories, baseline_study
 from knreader.votes.matching import (
     NEGATORS,
     Comparer,
