@@ -47,7 +47,7 @@ def _answer(boxes: _Boxes) -> Answer:
         found.evidence["notes"].append(note)
     return found
 
-# %% ../../nbs/answers/04_playground.ipynb #0744362a
+# %% ../../nbs/answers/04_playground.ipynb #30ed4aff
 _ON_THE_HEELS = 1.0  # seconds: long for a message, and short for a person to edit a box and leave it
 _FIELDS = [
     ("Story", 6, "Any story in English; options with facts need none"),
@@ -98,13 +98,13 @@ class _Form:
             with redirect_stderr(StringIO()):
                 found = _answer(typed)
         except InputError as error:
-            return f'<p role="alert"><b>{as_html(str(error))}</b></p>'
-        facts = [fact_line(fact) for fact in found.evidence.get("facts", [])]
+            return f'<p role="alert"><b>{as_html(error)}</b></p>'
+        facts = [fact_line(fact) for fact in found.evidence["facts"]]
         earlier = self.earlier if self.earlier and self.earlier.scores.keys() & found.scores.keys() else None
         problem = typed._replace(facts="")
         if earlier and problem != self.problem:  # another question retrieves other facts, and those are no edit
             earlier = earlier._replace(facts=facts)
-        page = found._page(earlier)
+        page = found.html(earlier)
         self.earlier, self.problem = Earlier(found.scores, facts), problem
         return page
 
