@@ -29,8 +29,8 @@ def share():
 
 @register("mine", boost=1.0)
 class Mine(KnReader):
-    def gammas(self, *arguments):
-        return share() * self.config.boost, 0.5
+    def context_share(self, context, knowledge):
+        return share() * self.config.boost
 
 found = compare(["mine"], seeds=1, preset="smoke", budget=32, boost=[1, 2], workers=WORKERS)
 print(*found.runs["folder"])
@@ -184,6 +184,7 @@ def test_test_scores_stay_hidden_unless_they_are_asked_for():
         (lambda: compare("knreader", kb="nowhere.csv"), "nowhere.csv"),
         (lambda: compare("as-reader", questions=CLOZE[:2]), "too few stories"),
         (lambda: compare("as-reader", questions=SAMPLE / "valid"), "has train in its name"),
+        (lambda: compare("as-reader", test=True, **QUICK).verdict(), "needs a rival"),
         (lambda: register("knreader"), "one of our readers"),
         (lambda: register("../mine"), "letters, digits"),
         (lambda: register(KnReader), "needs a name"),
