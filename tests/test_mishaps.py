@@ -75,7 +75,7 @@ def test_an_experiment_hides_old_test_scores_unless_they_are_asked_for(monkeypat
     experiment, shown = facts_experiment(20), {}
     for test in (True, False):
         results = ExperimentRunner(preset="smoke", test=test).run(experiment)
-        tables = accuracy_table(experiment, results), seed_table([experiment], results)
+        tables = accuracy_table(experiment, results), seed_table([experiment], results, "seeds")
         shown[test] = f"{tables} {in_words(experiment, results)}".lower().replace("paper test", "")
     assert "test" in shown[True] and "test" not in shown[False]
 

@@ -7,7 +7,7 @@ __all__ = ['RELATIONS', 'SOURCES', 'MAX_SENTENCE', 'relation_key', 'relation_nam
            'collect', 'select', 'sentence_facts', 'as_written', 'fact_parts', 'fact_line', 'ends_a_sentence',
            'is_prose', 'loose_cells', 'loose_facts']
 
-# %% ../../nbs/knowledge/01_facts.ipynb #1c2df722
+# %% ../../nbs/knowledge/01_facts.ipynb #69c36503
 import re
 import unicodedata
 from array import array
@@ -23,7 +23,7 @@ import numpy as np
 from ..core.cache import Array, Arrays, from_array, to_array
 from ..core.files import InputError
 from ..core.readers import Fact
-from ..data.text import BRACKETS, STOP_WORDS, plain, split_sentences, tokenize, uncased, written
+from ..data.text import BRACKETS, STOP_WORDS, as_seen, plain, split_sentences, tokenize, uncased, written
 
 # %% ../../nbs/knowledge/01_facts.ipynb #929fbd47
 RELATIONS = """Antonym AtLocation CapableOf Causes CausesDesire CreatedBy DefinedAs DerivedFrom DesireOf Desires
@@ -55,15 +55,16 @@ def node_name(text: str) -> str:
         text = text.removesuffix(".")  # a full stop, and not the end of a.m.
     return " ".join(text.replace("_", " ").replace("’", "'").split())
 
-# %% ../../nbs/knowledge/01_facts.ipynb #317b74e2
+# %% ../../nbs/knowledge/01_facts.ipynb #e14af1c1
 def triple(cells: Sequence[str], place: str, wordnet: bool = False) -> Fact:
     "The fact with this subject, relation and object. `place` is for messages."
-    fact = Fact(node_name(cells[0]), relation_name(cells[1]), node_name(cells[2]), wordnet)
+    subject, relation, object_ = map(as_seen, cells)
+    fact = Fact(node_name(subject), relation_name(relation), node_name(object_), wordnet)
     if not all(fact[:3]):
         raise InputError(f"{place}: the {Fact._fields[fact.index('')]} is empty")
     return fact
 
-# %% ../../nbs/knowledge/01_facts.ipynb #f859cf8b
+# %% ../../nbs/knowledge/01_facts.ipynb #81ee97df
 @dataclass(frozen=True)
 class Facts:
     "A table of facts, in the order in which they were given."
@@ -104,24 +105,26 @@ class Facts:
 
 
 def listed(facts: Iterable[Fact]) -> Facts:
-    "A table with a row for each fact, copies and all. A relation keeps its first spelling."
+    "A table with a row for each fact, copies and all."
     nodes: dict[str, int] = defaultdict(count().__next__)  # a new key gets the next number
     relations: dict[str, int] = defaultdict(count().__next__)
-    numbers, spelling = array("i"), dict[str, str]()
+    numbers = array("i")
     for subject, relation, object_, wordnet in facts:
-        first_spelled = spelling.setdefault(relation_key(relation), relation)
-        numbers.extend((nodes[subject], relations[first_spelled], nodes[object_], wordnet))
+        numbers.extend((nodes[subject], relations[relation], nodes[object_], wordnet))
     table = np.array(numbers, dtype=np.int32).reshape(-1, 4)
     return Facts(list(nodes), list(relations), table[:, :3], table[:, 3] > 0)
 
-# %% ../../nbs/knowledge/01_facts.ipynb #b8d91d4a
+# %% ../../nbs/knowledge/01_facts.ipynb #fc1a95c9
 def collect(facts: Iterable[Fact]) -> Facts:
     "A table of the distinct facts."
-    table = listed(facts)
+    table, spelling = listed(facts), dict[str, str]()
+    spelled = [spelling.setdefault(relation_key(relation), relation) for relation in table.relations]
+    number = {relation: n for n, relation in enumerate(spelling.values())}
+    table.triples[:, 1] = np.array([number[relation] for relation in spelled])[table.triples[:, 1]]
     _, first, copy_of = np.unique(table.triples, axis=0, return_index=True, return_inverse=True)
     from_wordnet = np.bincount(copy_of.ravel(), table.wordnet, len(first)) > 0
     order = first.argsort()
-    return replace(table, triples=table.triples[first[order]], wordnet=from_wordnet[order])
+    return Facts(table.nodes, list(number), table.triples[first[order]], from_wordnet[order])
 
 # %% ../../nbs/knowledge/01_facts.ipynb #494415eb
 SOURCES = {"all": "CN5All", "wordnet": "CN5WN3", "selected": "CN5Sel", "selected-wordnet": "CN5Sel, WordNet only"}
@@ -140,7 +143,7 @@ def select(facts: Facts, source: str) -> Facts:
         raise InputError(f"none of the {len(facts)} facts belongs to the source {source!r}; use the source 'all'")
     return facts.take(np.flatnonzero(kept[source]))
 
-# %% ../../nbs/knowledge/01_facts.ipynb #d06508de
+# %% ../../nbs/knowledge/01_facts.ipynb #b9c53965
 MAX_SENTENCE = 100  # words
 _LEANING = {"it", "its", "they", "their", "he", "his", "she", "her", "this", "that", "these", "but", "so", "however"}
 
@@ -148,7 +151,7 @@ _LEANING = {"it", "its", "they", "their", "he", "his", "she", "her", "this", "th
 def sentence_facts(text: str, place: str) -> list[Fact]:
     "The facts that some plain English states."
     groups: list[list[str]] = []
-    printable = "".join(filter(str.isprintable, plain(text)))
+    printable = "".join(filter(str.isprintable, plain(as_seen(text))))
     for sentence in split_sentences(tokenize(uncased(printable))):
         if not groups or sentence[0] not in _LEANING:
             groups.append([])

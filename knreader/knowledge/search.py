@@ -67,7 +67,7 @@ def facts_for(story: str, question: str, candidates: str, facts: Facts, size: in
         if row >= 0
     ]
 
-# %% ../../nbs/knowledge/05_search.ipynb #8bf75ab4
+# %% ../../nbs/knowledge/05_search.ipynb #a25bda66
 def _identity(table: Path | Facts) -> object:
     "What a table is known by in the cache, or None if it is too small to be worth it."
     if isinstance(table, Facts):
@@ -89,7 +89,7 @@ def facts_about(words: Iterable[str], table: Path | Facts, source: str = "all", 
         facts = select(Facts.from_arrays(stored), source)
         return stored | facts.to_arrays() | Index(facts).holdings()
 
-    key = digest(2, version("simplemma"), identity, source, whole)  # 2 is the version of the layout
+    key = digest(3, version("simplemma"), identity, source, whole)  # 3 is the version of the stored index
     arrays = cached("shelves", key, indexed) if identity else indexed()
     wanted = {part for word in words for part in lemma(word).split("_")}
     wanted |= {form for word in wanted for form in other_numbers(word)}

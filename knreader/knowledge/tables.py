@@ -206,9 +206,9 @@ def _from_rows(path: Path, top: list[_Line]) -> _Columns:
     first = next((n for n, row in cells.items() if len(row) > 1 and n not in title), top[-1][0])
     return _Columns(separator, first, [*_PARTS, *[""] * (width - 3)])
 
-# %% ../../nbs/knowledge/02_tables.ipynb #e495e9e3
+# %% ../../nbs/knowledge/02_tables.ipynb #8d8ae40e
 _EMPTY = ' \t\n,;|"'  # all that a spreadsheet writes for an empty row
-_COMMENT = re.compile(r"""\s*"?(#(?![\d,;|\t"])|//|% |-- )""")  # not a cell such as #1, or # alone
+_COMMENT = re.compile(r"""\s*"?(#(?![\d,;|\t"])|//|% |-- |```)""")  # not a cell such as #1, or # alone
 _BRACKETED = re.compile(r"\s*\(([^()]+)\)[,;.]?\s*")  # (hen, IsA, bird), as papers and Python write a triple
 
 
@@ -367,7 +367,7 @@ def _facts_in(path: Path, whole: bool, left_out: _LeftOut) -> Iterator[Fact]:
             return _dump_facts(path, body, dump[1] or "\t", whole) if dump else _json_facts(path, body)
     return (_table_facts if _is_table(path, top) else _prose_facts)(path, top, rest, left_out)
 
-# %% ../../nbs/knowledge/02_tables.ipynb #7f4239b8
+# %% ../../nbs/knowledge/02_tables.ipynb #301312f5
 MAX_FACTS = 5_000_000  # English ConceptNet has about 3.4 million
 WORTH_CACHING = 200_000  # bytes; a smaller file of facts is read as quickly as its cached copy
 
@@ -392,7 +392,7 @@ def stored_facts(table: Path | Facts, whole: bool) -> Arrays:
         return table.to_arrays() | {"notes": to_array([])}
     if not table.is_file() or table.stat().st_size < WORTH_CACHING:
         return _read(table, whole)
-    return cached("facts", digest(3, table, whole), lambda: _read(table, whole))  # 3 is the version of the layout
+    return cached("facts", digest(4, table, whole), lambda: _read(table, whole))  # 4 is the version of these rules
 
 
 def with_notes_said(table: Path | Facts, stored: Arrays) -> Facts:
