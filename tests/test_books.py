@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 from conftest import needs_spacy
 
+from knreader.core.cache import cache_folder
 from knreader.data import books
 from knreader.data.books import read_books, sample_tags
 from knreader.data.cbt import describe, flaw, pack_questions, read_cbt
 from knreader.data.sources import SAMPLE, find
 from knreader.data.text import sentences
 
+GIVEN_CACHE = cache_folder()
 STORY = (SAMPLE / "valid" / "The_Key_in_the_Well.txt").read_text(encoding="utf-8") + "\nThe well-oiled lock fit.\n"
 OTHER = (SAMPLE / "test" / "The_Bear_and_the_Bell.txt").read_text(encoding="utf-8")
 HEADER = "The Project Gutenberg eBook of Keys\n\nAnyone may copy this.\n\n"
@@ -90,6 +92,12 @@ def test_our_tokens_are_cbts(real_data):
         assert recovered(*tokens) > 0.99 and recovered(official[title], ours) > 0.9
 
 
+@pytest.fixture
+def tagged_once(monkeypatch):
+    "Keep the books' tags in the user's own cache, since making them takes minutes."
+    monkeypatch.setenv("KNREADER_CACHE", str(GIVEN_CACHE))
+
+
 def blanks(questions):
     return [(one.question, one.options[one.answer]) for one in questions]
 
@@ -102,7 +110,7 @@ def rebuilt_share(official, task, typed_books):
 
 
 @needs_spacy
-def test_rebuilt_nouns_are_cbts(real_data):
+def test_rebuilt_nouns_are_cbts(real_data, tagged_once):
     official = list(read_cbt(real_data("cbtest_CN_train_first4books.txt")))
     real_data("books/train/Andrew_Lang*.txt")
     four = [book for path in find("books/train/Andrew_Lang*.txt")[:4] for _, book in read_books(path, notes=True)]
@@ -110,7 +118,7 @@ def test_rebuilt_nouns_are_cbts(real_data):
 
 
 @needs_spacy
-def test_rebuilt_entities_are_cbts_and_more_so_with_rare_nouns(real_data):
+def test_rebuilt_entities_are_cbts_and_more_so_with_rare_nouns(real_data, tagged_once):
     official = list(read_cbt(real_data("cbtest_NE_valid_2000ex.txt")))
     real_data("glove*.txt")
     typed = [(book, books.word_types(book)) for _, book in read_books(real_data("cbt_valid.txt"))]

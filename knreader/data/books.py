@@ -8,7 +8,7 @@ __all__ = ['Tags', 'Tagger', 'COMMON_WORDS', 'STORY_SENTENCES', 'CANDIDATES', 'b
            'with_rare_entities', 'draw_candidates', 'build_questions', 'share_contexts', 'held_out_runs', 'leaked',
            'questions_from_books', 'located', 'load_questions']
 
-# %% ../../nbs/data/05_books.ipynb #a3c2f77e
+# %% ../../nbs/data/05_books.ipynb #f35ad933
 import random
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -168,7 +168,7 @@ def draw_candidates(answer: str, pools: Sequence[Sequence[str]], rng: random.Ran
             return tuple(sorted(chosen))
     return None
 
-# %% ../../nbs/data/05_books.ipynb #751ed01e
+# %% ../../nbs/data/05_books.ipynb #aa6b6c0c
 def build_questions(
     title: str,
     book: Sequence[Sentence],
@@ -179,27 +179,25 @@ def build_questions(
 ) -> Iterator[Question]:
     "Every question of one type that a book allows."
     rng = random.Random(seed)
-    typed = [
-        {kind: [word for word, found in zip(*pair, strict=True) if found == kind] for kind in _FILL_ORDER[task]}
-        for pair in zip(book, types, strict=True)
+    lines = list(map(" ".join, book))
+    typed = [  # for each type, its words in each sentence
+        [[word for word, found in zip(*pair, strict=True) if found == kind] for pair in zip(book, types, strict=True)]
+        for kind in _FILL_ORDER[task]
     ]
-    lines = [" ".join(sentence) for sentence in book]
     for end in range(STORY_SENTENCES, len(book), reach):
-        story, window = "\n".join(lines[end - STORY_SENTENCES : end]), typed[end - STORY_SENTENCES : end]
-        pools = [list(dict.fromkeys(word for words in window for word in words[kind])) for kind in _FILL_ORDER[task]]
+        window = slice(end - STORY_SENTENCES, end)
+        story = "\n".join(lines[window])
+        pools = [list(dict.fromkeys(chain(*words[window]))) for words in typed]
         for position in range(end, min(end + reach, len(book))):
             sentence = book[position]
-            for offset, word in enumerate(sentence):
-                if types[position][offset] != task or word not in pools[0] or BLANK in sentence:
+            for offset in [offset for offset, kind in enumerate(types[position]) if kind == task]:
+                word = sentence[offset]
+                if word not in pools[0] or BLANK in sentence:
                     continue
-                if candidates := draw_candidates(word, pools, rng):
-                    question, answer = (
-                        " ".join([*sentence[:offset], BLANK, *sentence[offset + 1 :]]),
-                        candidates.index(word),
-                    )
-                    yield Question(
-                        0, story, question, candidates, answer, tokenised=True, source=title, position=position
-                    )
+                if options := draw_candidates(word, pools, rng):
+                    question = " ".join([*sentence[:offset], BLANK, *sentence[offset + 1 :]])
+                    answer = options.index(word)
+                    yield Question(0, story, question, options, answer, tokenised=True, source=title, position=position)
 
 # %% ../../nbs/data/05_books.ipynb #5f85f589
 def _moved(cloze: Question, first: Question, words: set[str], rng: random.Random) -> Question:

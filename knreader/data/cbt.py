@@ -7,13 +7,14 @@ __all__ = ['MAX_CANDIDATES', 'Questions', 'Cloze', 'from_tokens', 'story_tokens'
            'PackedQuestions', 'overlap', 'pack_questions', 'join_questions', 'ranges', 'mentions', 'commonest',
            'describe']
 
-# %% ../../nbs/data/04_cbt.ipynb #c95b091a
+# %% ../../nbs/data/04_cbt.ipynb #e5306db1
 import gzip
 import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Self
@@ -95,16 +96,22 @@ def write_cbt(path: Path, questions: Iterable[Question]) -> int:
             written += 1
     return written
 
-# %% ../../nbs/data/04_cbt.ipynb #5a1d6c47
+# %% ../../nbs/data/04_cbt.ipynb #33120806
 MAX_CANDIDATES = 100
 _ENOUGH = 10  # questions, to show how many candidates a file's questions have
 _MOST_FLAWED = 0.05  # of a file's questions
 _LINE = re.compile(r"\s*(\d{1,9})\s(.*)", re.S)
 
 
+@lru_cache(maxsize=64)  # a sentence comes again in each of the next stories
+def _fields(text: str) -> list[str]:
+    "What stands between the tabs, with single spaces."
+    return [" ".join(tokens) for field in text.split("\t") if (tokens := field.split())]
+
+
 def _question(story: list[str], fields: list[str], path: Path, position: int) -> Question:
-    question = " ".join(BLANK if word.upper() == BLANK else word for word in fields[0].split())
-    options = tuple(word.strip() for word in fields[2].split("|") if word.strip())
+    question = " ".join([BLANK if word.upper() == BLANK else word for word in fields[0].split()])
+    options = tuple(filter(None, map(str.strip, fields[2].split("|"))))
     answer = options.index(fields[1]) if fields[1] in options else -1
     number = position + 1
     place = f"{path}, question {number}"
@@ -131,21 +138,21 @@ def read_cbt(path: Path, flaws: list[str] | None = None) -> Iterator[Question]:
     count = usual = 0
     skipping = False  # the rest of a flawed question
     for number, line in read_lines(path):
-        place = f"{path}, line {number}"
         match = _LINE.match(line)
         numbered, text = (int(match[1]), match[2]) if match else (0, "")
         if numbered != len(story) + 1:
             if not skipping:
                 expected = f"expected a line that starts with {len(story) + 1}, as in CBT's format"
-                _note_flaw(f"{place}: {expected}", line, flaws)
+                _note_flaw(f"{path}, line {number}: {expected}", line, flaws)
             story, skipping = [], BLANK not in line
             if numbered != 1:
                 continue
         skipping = False
-        fields = [field.strip() for field in text.split("\t") if field.strip()]
+        fields = _fields(text)
         if len(fields) == 1 and not ("|" in line and BLANK in line):
-            story.append(" ".join(fields[0].split()))
+            story.append(fields[0])
             continue
+        place = f"{path}, line {number}"
         if len(fields) != 3:
             cause: str | None = "expected a sentence, or a question, answer and candidates between tabs"
         else:
@@ -215,7 +222,7 @@ class PackedQuestions:
 
 Questions = PackedQuestions
 
-# %% ../../nbs/data/04_cbt.ipynb #57deacfa
+# %% ../../nbs/data/04_cbt.ipynb #1d0f70c9
 def overlap(before: list[str], story: list[str]) -> int:
     "How many of the story's first sentences are the last of the one before."
     longest = min(len(before), len(story))
@@ -226,23 +233,26 @@ def pack_questions(clozes: Iterable[Question | Cloze]) -> PackedQuestions:
     "Questions in array form."
     words: dict[str, int] = defaultdict(count().__next__)
     books: dict[str, int] = defaultdict(count().__next__)
-    stories, asked = array("i"), array("i")
-    rows, options = [], []
-    before, lengths = list[str](), list[int]()  # the sentences of the last story, and their numbers of tokens
+    stories, asked, rows = array("i"), array("i"), array("i")
+    options = []
+    text, before, lengths = "", list[str](), list[int]()  # the last story, its sentences, and their lengths
     for cloze in map(_upgraded, clozes):
-        story = cloze.story.split("\n")
-        known = overlap(before, story)
-        new = [line.split() for line in story[known:]]
-        stories.extend(words[word] for sentence in new for word in sentence)
-        before, lengths = story, lengths[len(lengths) - known :] + list(map(len, new))
-        question = cloze.question.split()
-        windows = len(stories) - sum(lengths), sum(lengths), len(asked), len(question)
-        rows.append((*windows, question.index(BLANK), max(cloze.answer, 0), books[cloze.source], cloze.position))
-        asked.extend(words[word] for word in question)
+        if cloze.story != text:
+            story = cloze.story.split("\n")
+            known = overlap(before, story)
+            lengths = lengths[len(lengths) - known :]
+            for sentence in map(str.split, story[known:]):
+                stories.fromlist([words[word] for word in sentence])
+                lengths.append(len(sentence))
+            text, before = cloze.story, story
+        question, length = cloze.question.split(), sum(lengths)
+        windows = [len(stories) - length, length, len(asked), len(question)]
+        rows.fromlist([*windows, question.index(BLANK), max(cloze.answer, 0), books[cloze.source], cloze.position])
+        asked.fromlist([words[word] for word in question])
         options.append([words[word] for word in cloze.options])
     table = np.array(rows, dtype=np.int32).reshape(-1, 8)
     table[:, 2] += len(stories)  # the questions' tokens follow the stories' in the stream
-    candidates = np.full((len(rows), max(map(len, options), default=0)), -1, dtype=np.int32)
+    candidates = np.full((len(options), max(map(len, options), default=0)), -1, dtype=np.int32)
     for row, option in zip(candidates, options, strict=True):
         row[: len(option)] = option
     tokens = np.array(stories + asked, dtype=np.int32)

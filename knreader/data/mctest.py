@@ -93,7 +93,7 @@ def _stories(path: Path) -> dict[int, list[Question]]:
         raise InputError(f"{path}: the file holds no stories")
     return stories
 
-# %% ../../nbs/data/06_mctest.ipynb #06666f58
+# %% ../../nbs/data/06_mctest.ipynb #1a9a0f53
 def answer_file(path: Path) -> Path:
     "The `.ans` file that goes with a file of stories."
     if str(path) == "-":
@@ -132,8 +132,8 @@ def mctest_questions(path: Path, answers: bool = True) -> list[Question]:
 
 
 def by_story(questions: Iterable[Question]) -> list[list[Question]]:
-    "The same questions, with neighbours that share a story in one list."
-    return [list(group) for _, group in groupby(questions, lambda one: (one.source, one.story))]
+    "The same questions, with neighbours that share a story in one list. One with no story stands alone."
+    return [list(group) for _, group in groupby(questions, lambda one: one.story or one.question)]
 
 # %% ../../nbs/data/06_mctest.ipynb #197bb00e
 @dataclass(frozen=True)
