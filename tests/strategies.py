@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from knreader.core.readers import Fact
-from knreader.data.cbt import Cloze
+from knreader.data.cbt import from_tokens
 from knreader.data.text import BLANK
 
 WORDS = "hen hens Hen fox foxes egg laid lay barn ran run the of will can , red".split()
@@ -18,7 +18,7 @@ def cloze(draw):
     candidates = draw(st.lists(words, min_size=2, max_size=4, unique=True))
     story = draw(st.permutations([*draw(st.lists(sentence, max_size=3)), *((word,) for word in candidates)]))
     question = draw(st.permutations([*draw(sentence), BLANK]))
-    return Cloze(tuple(story), tuple(question), tuple(candidates), draw(st.sampled_from(candidates)))
+    return from_tokens(tuple(story), tuple(question), tuple(candidates), draw(st.sampled_from(candidates)))
 
 
 clozes = st.lists(cloze(), min_size=1, max_size=5)

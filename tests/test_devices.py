@@ -1,5 +1,7 @@
 """The GPU path: on a card if there is one, and on tensors with no values in any case."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from knreader.benchmark import synthetic
-from knreader.cloze.additions import new_reader
+from knreader.cloze.batches import training_batcher
 from knreader.cloze.dataset import Vocabulary, configure
-from knreader.cloze.training import Learner, training_batcher
+from knreader.cloze.training import Learner, new_reader
 from knreader.study.pack import checks_for
 
 CUDA, META = torch.device("cuda"), torch.device("meta")
@@ -34,9 +36,15 @@ class Strays(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("model", ["knreader", "as-reader"])
+ADDED = {"matching": "features", "rereading": "gated", "mixing": "learned"}
+CONTROLS = {"pooling": "normalised-story", "weighting": "learned"}
+
+
 @pytest.mark.parametrize("dropout_per", ["token", "word"])
-@pytest.mark.parametrize("added", [{}, {"matching": "features", "rereading": "gated", "mixing": "learned"}])
+@pytest.mark.parametrize(
+    ("model", "added"),
+    [*product(["knreader", "as-reader"], [{}, ADDED, {"pooling": "normalised"}]), ("as-reader", CONTROLS)],
+)
 def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, added, monkeypatch):
     "Meta tensors hold no values, so any read of one on the host raises an error."
 

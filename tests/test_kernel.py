@@ -52,12 +52,13 @@ def test_outputs_and_gradients_equal_nn_gru(path, lengths, width, hidden, starte
     ]
     expected = torch.stack([each[n][at] for n, at in zip(sequence, layout.forward, strict=True)])
     inputs, gradient = [vectors, *bigru.parameters(), *([initial] if started else [])], torch.randn_like(expected)
-    run, before = partial(run_cudnn, bigru.gru) if path == "as for cuDNN" else bigru, torch.get_num_threads()
+    run = partial(run_cudnn, bigru.gru) if path == "as for cuDNN" else bigru
+    before = torch.get_num_threads()
     assert path not in ("fp32", "bf16") or has_kernel()
     torch.set_num_threads(threads)
     try:
         with without_kernel(path == "pure torch"):
-            found = run(vectors, rows, layout, initial)
+            found = run(vectors, rows=rows, layout=layout, initial=initial)
         ours = found, *torch.autograd.grad(found, inputs, gradient)
     finally:
         torch.set_num_threads(before)
@@ -71,7 +72,7 @@ import numpy as np, torch
 from knreader.kernels.bigru import BiGRU, Layout, has_kernel
 bigru, vectors = BiGRU(2, 3), torch.randn(4, 2)
 for _ in range(2):
-    found = bigru(vectors, torch.arange(4), Layout.everywhere(np.array([4])))
+    found = bigru(vectors, Layout.everywhere(np.array([4])))
     torch.testing.assert_close(found, bigru.gru(vectors)[0])
 print(has_kernel())
 """

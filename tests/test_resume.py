@@ -14,6 +14,7 @@ import torch
 from knreader.cloze import training
 from knreader.cloze.dataset import configure
 from knreader.cloze.prepare import prepare
+from knreader.core.cache import load_arrays
 
 TRAIN = ["train", "--budget", "6400", "--validate-every", "1280", "--json"]
 
@@ -53,3 +54,16 @@ def test_it_starts_again_if_the_prepared_data_changed(capsys):
         training.fit(config, prepare(config), *where, deadline=0)
     training.fit(config, prepare(replace(config, facts=10)), *where)
     assert "changed since; starting this run again" in capsys.readouterr().err
+
+
+def test_frozen_word_vectors_stay_frozen_when_a_run_resumes():
+    config = configure("smoke", budget=192, validate_every=192, freeze=0.5)
+    dataset, cpu, resume = prepare(config), torch.device("cpu"), Path("resume.safetensors")
+    tables = []
+    for _ in range(6):  # one step each
+        with pytest.raises(training.Paused):
+            training.fit(config, dataset, cpu, resume, deadline=0)
+        tables.append(load_arrays(resume)["weights/embedding"])
+    assert [(earlier != later).any() for earlier, later in pairwise(tables)] == [True, True, False, False, False]
+    resumed, straight = (training.fit(config, dataset, cpu, path)[0].reader.state_dict() for path in (resume, None))
+    torch.testing.assert_close(resumed, straight, rtol=0, atol=0)

@@ -6,7 +6,7 @@
 __all__ = ['CPU', 'PARTS', 'matches_plain_reader', 'never_waits', 'learns_and_moves', 'checks_for', 'disqualifying', 'data_key',
            'packed_data', 'PackedData', 'write_pack', 'write_archive', 'main', 'publish_archive', 'copy_project']
 
-# %% ../../nbs/study/10_pack.ipynb #e37bacab
+# %% ../../nbs/study/10_pack.ipynb #b1d791e5
 import argparse
 import json
 import multiprocessing
@@ -31,8 +31,7 @@ import torch
 from torch.testing import assert_close
 
 from ..benchmark import bench, synthetic
-from ..cloze.additions import new_reader
-from ..cloze.batches import Batcher
+from ..cloze.batches import Batcher, training_batcher
 from ..cloze.dataset import Config, Dataset, Split, Vocabulary, configure, word_counts
 from ..cloze.knreader import KnReader
 from ..cloze.prepare import prepare, retrieved
@@ -43,9 +42,9 @@ from knreader.cloze.training import (
     correctness,
     fit,
     load_checkpoint,
+    new_reader,
     positive_control,
     save_checkpoint,
-    training_batcher,
 )
 from ..core.cache import Arrays, digest, from_array, group, load_arrays, lock, nest, save_arrays, to_array
 from ..core.files import InputError, atomic, read_text, say, write_json, write_text

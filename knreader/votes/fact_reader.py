@@ -6,7 +6,7 @@
 __all__ = ['VOTING', 'VotingBatch', 'VotingBatcher', 'Hints', 'FactReader', 'with_story', 'fit_votes', 'VotingAnswerer',
            'save_votes']
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #79dc0094
+# %% ../../nbs/votes/03_fact_reader.ipynb #1154d570
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..cloze.additions import assemble, new_reader
+from ..cloze.additions import assemble
 from ..cloze.as_reader import ASReader, attention_sum
 from ..cloze.batches import Batch, Batcher
 from ..cloze.dataset import Config, Dataset, Split, Vocabulary, configure
 from ..cloze.prepare import provenance
 from ..cloze.readers import CLOZE, TRIED, NetworkAnswerer, keep_trained, run_dataset
-from ..cloze.training import Progress, Trained, correctness, fit, load_checkpoint, scoring_rows
+from ..cloze.training import Progress, Trained, correctness, fit, load_checkpoint, new_reader, scoring_rows
 from ..core.cache import Array, digest, group
 from ..core.checkpoints import as_arrays, as_tensors, open_checkpoint, write_checkpoint
 from ..core.readers import Cases, Evidence, Provenance, Reader, Run, Scores, add_reader, defaults
