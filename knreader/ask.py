@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['ask', 'Answer']
 
-# %% ../nbs/ask.ipynb #6272c19b
+# %% ../nbs/ask.ipynb #e39a0101
 from .answers.answer import Answer
 from .answers.asking import ask
 
-_all_ = ["ask", "Answer"]
+_all_ = ["ask", "Answer"]  # this module is their public name

@@ -169,6 +169,12 @@ def test_bad_files_are_named(cli):
     assert asked(cli, "--model", "cut").refused("damaged") and asked(cli, "--model", "new").refused("newer")
 
 
+@pytest.mark.parametrize("name", ["matchers", "meanings", "fact-reader"])
+def test_a_file_of_weights_that_is_no_whole_reader_is_named(cli, name):
+    path = SHIPPED["as-reader"].with_stem(name)
+    assert asked(cli, "--model", str(path)).refused(path.name, "not a checkpoint of")
+
+
 def test_strange_words_and_relations_get_a_warning(cli):
     assert "unknown" not in asked(cli, "--kb", "facts.csv").err
     Path("odd.csv").write_text("hen,Outwits,fox\n")

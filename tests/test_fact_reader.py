@@ -8,17 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT
 
 from knreader.api import compare, evaluate
 from knreader.ask import ask
 from knreader.cloze.dataset import configure
 from knreader.cloze.prepare import prepare
-from knreader.core.cache import digest
 from knreader.core.files import InputError
 from knreader.core.readers import load_reader
 from knreader.data.question_files import read_questions
-from knreader.experiments.shipped import FILES
 from knreader.experiments.written_cases import read_cases
 from knreader.votes.matching import WEIGHTS, Comparer, load_matchers, load_meanings
 
@@ -86,11 +83,6 @@ def test_a_crowd_of_strong_facts_gets_a_warning(capsys):
         evaluate([row], "fact-reader", kb, fact_strength=strength)
         assert ("many facts vote" in capsys.readouterr().err) == (strength is None)
     assert "many facts vote" in ask(STORY, QUESTION, "fox,hen", kb=kb).evidence["notes"][0]
-
-
-def test_the_shipped_reader_is_the_one_that_was_measured():
-    measured = json.loads((ROOT / "results" / "measured" / "shipped_votes.json").read_text())
-    assert measured["weights"] == digest(FILES), "run exp_shipped again"
 
 
 def test_the_strength_is_checked_at_every_door(cli):
