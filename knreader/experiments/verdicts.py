@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['CLAIMS', 'COMPARISONS', 'EXPERIMENT', 'verdict_table', 'settings_table', 'settings_accuracy_table']
 
-# %% ../../nbs/exp_verdicts.ipynb #69e2f31d
+# %% ../../nbs/exp_verdicts.ipynb #f223b49c
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from . import facts, interactions, key_value, sources
 from ..study.exhibits import GAIN, Table, provenance_note
@@ -111,10 +112,10 @@ def settings_table(results: Results) -> Table | None:
     title = "Does knowledge help, in each setting?"
     return Table("settings", title, rows, note, formats={"Over rewired": GAIN}) if rows else None
 
-# %% ../../nbs/exp_verdicts.ipynb #39217af7
+# %% ../../nbs/exp_verdicts.ipynb #f0112d52
 def settings_accuracy_table(results: Results) -> Table | None:
     "The conditions, of any experiment, that have a run which the study's tables don't show."
-    settings, rows = _settings(results), []
+    settings, rows = _settings(results), list[Any]()
     shown, listed = set(results.records), set[object]()
     for experiment in all_experiments().values():
         for condition in experiment.conditions:

@@ -216,10 +216,10 @@ class Plot:
                 draft.write_bytes(self._render(suffix))
         write_text(folder / f"{self.name}.caption.md", self.caption + "\n")
 
-# %% ../../nbs/study/05_exhibits.ipynb #5db23e13
+# %% ../../nbs/study/05_exhibits.ipynb #cbac486d
 def _draw_lines(axis: Axes, estimates: "pd.Series[Any]", baselines: Collection[int]) -> None:
     for place, (row, found) in enumerate(estimates.items()):
-        if isinstance(found, Estimate):
+        if pd.notna(found):
             colour = GREY if row in baselines else COLOURS[0]
             margin = found.margin()
             axis.errorbar(found.mean, place, xerr=margin, fmt="|", ms=14, color=colour, label="Mean, 95% interval")
@@ -255,16 +255,16 @@ def estimates_figure(
             if published and column in published:
                 _draw_published(axis, rows[published[column]])
             axis.set_yticks(range(len(rows)), rows[labels])
-            axis.set_xlabel(f"{group} {panels[column]}".strip())
+            axis.set_xlabel(f"{group!s} {panels[column]}".strip())
         legend_above(figure.axes[0])
     return figure
 
-# %% ../../nbs/study/05_exhibits.ipynb #6feaef36
+# %% ../../nbs/study/05_exhibits.ipynb #85a4d651
 def draw_curves(axis: Axes, frame: pd.DataFrame) -> None:
     "A curve for each column of estimates. The index names the steps, and its own name is that of the axis."
     for number, (label, estimates) in enumerate(frame.items()):
         shift = 0.06 * (number - (frame.shape[1] - 1) / 2)  # keeps the curves' bars off each other
-        known = {step + shift: found for step, found in enumerate(estimates) if isinstance(found, Estimate)}
+        known = {step + shift: found for step, found in enumerate(estimates) if pd.notna(found)}
         means = [found.mean for found in known.values()]
         margins = [found.margin() for found in known.values()]
         axis.errorbar(list(known), means, margins, color=COLOURS[number], label=str(label))

@@ -149,15 +149,15 @@ def gain_plot(experiment: Experiment, results: Results) -> Plot:
     note = f"Gains are paired. {provenance_note(results, experiment.conditions)}" + _citation(experiment, comparisons)
     return Plot(f"{experiment.name}_gains", f"{experiment.title}: gains", figure, note)
 
-# %% ../../nbs/study/06_experiment.ipynb #419ed4a7
-def seed_table(experiments: Sequence[Experiment], results: Results, name: str) -> Table:
+# %% ../../nbs/study/06_experiment.ipynb #62ad6f00
+def seed_table(experiments: Sequence[Experiment], results: Results, name: str = "seeds") -> Table:
     "The accuracy of every run."
     frames = {one.name: results.seeds(one.conditions) for one in experiments}
     frame = pd.concat(frames, names=["Experiment"]).reset_index("Experiment")
     conditions = [one for experiment in experiments for one in experiment.conditions]
     return Table(name, "Every seed", frame, f"Accuracy in %. {source_note(results, conditions)}", decimals=2)
 
-# %% ../../nbs/study/06_experiment.ipynb #de7cc64d
+# %% ../../nbs/study/06_experiment.ipynb #126526cc
 def _on_claims(claims: Sequence[Claim], results: Results) -> Iterator[str]:
     found = results.verdicts(claims)
     for claim, decided in zip(found["Claim"], found["Verdict"], strict=True):
@@ -180,8 +180,5 @@ def in_words(experiment: Experiment, results: Results) -> str:
     note = source_note(results, experiment.conditions)
     if len(comparisons) > 1:
         note += f" {verdict_note(len(comparisons))}"
-    if not experiment.claims:
-        return "\n".join([note, "", *_on_gains(comparisons, results)])
-    if results.splits(*comparisons) == ["valid"]:
-        return f"{note} No claim is decided until the test questions are scored."
-    return "\n".join([note, "", *_on_claims(experiment.claims, results)])
+    lines = _on_claims(experiment.claims, results) if experiment.claims else _on_gains(comparisons, results)
+    return "\n".join([note, "", *lines])

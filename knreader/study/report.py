@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['read_measured', 'published_exhibits', 'publish', 'filled', 'refresh_notebook', 'missing_runs', 'report',
-           'injected_names', 'ExperimentRunner']
+           'injected_names', 'refuse_unknown_parameters', 'ExperimentRunner']
 
 # %% ../../nbs/study/08_report.ipynb #fc11b0f3
 import base64
@@ -200,7 +200,7 @@ def report(root: Path, preset: str | None = None) -> dict[str, Any]:
     configs = {replace(record.config, seed=0) for record in results.records}
     return {"runs": len(results.records), "configs": len(configs), "missing": missing_runs(results, study=None)}
 
-# %% ../../nbs/study/08_report.ipynb #242b3995
+# %% ../../nbs/study/08_report.ipynb #f7defe8c
 def injected_names(cells: Iterable[str]) -> list[str]:
     "The names that papermill's cell sets."
     return [
@@ -211,12 +211,17 @@ def injected_names(cells: Iterable[str]) -> list[str]:
 def _history() -> list[str]:
     return shell.user_ns.get("In", []) if (shell := get_ipython()) else []
 
-# %% ../../nbs/study/08_report.ipynb #eee00e2b
+
+def refuse_unknown_parameters(names: Collection[str]) -> None:
+    "Refuse any parameter that papermill was given, but these."
+    refuse_unknown(injected_names(_history()), names, "parameter")
+
+# %% ../../nbs/study/08_report.ipynb #b6340af4
 class ExperimentRunner:
     "The settings and the folders of one experiment notebook."
 
     def __init__(self, study: str = "cloze", /, **parameters: Any) -> None:
-        refuse_unknown(injected_names(_history()), parameters, "parameter")
+        refuse_unknown_parameters(parameters)
         given = {"preset": "auto", "data": "auto", "device": "auto", "seeds": 1, "test": True, "publish": False}
         given |= parameters
         self.testing = bool(os.environ.get("IN_TEST"))

@@ -87,7 +87,7 @@ def _refuse_other_questions(scores: Iterable[Scores], condition: Condition) -> N
     if len({one.fingerprint for one in scores}) > 1:
         raise InputError(f"the runs for {condition.label!r} on {condition.task} were scored on different questions")
 
-# %% ../../nbs/study/04_results.ipynb #a2786a0e
+# %% ../../nbs/study/04_results.ipynb #bdd9d689
 class Results:
     "The records of one preset."
 
@@ -175,6 +175,8 @@ class Results:
         for claim in claims:
             gains = self.gains(compared([claim]), among)
             found = verdict(list(gains["Test gain"]), claim.size, comparisons)
+            if gains["Test gain"].isna().all() and gains["Valid gain"].notna().any():
+                found = "can't be told yet: no test scores"
             gains.insert(0, "Claim", pd.Series([claim.words]))
             gains["Paper gain"] = pd.Series([claim.size if claim.published else None], dtype=float)
             gains["Verdict"] = pd.Series([on_a_paper(found) if claim.published else found])
