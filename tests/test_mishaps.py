@@ -18,7 +18,7 @@ from knreader.core.cache import cached, to_array
 from knreader.core.files import InputError
 from knreader.data.text import read_vectors
 from knreader.experiments.facts import facts_experiment
-from knreader.kernels import bigru
+from knreader.kernels.bigru import kernel_library
 from knreader.study.compare import deal_books
 from knreader.study.experiment import accuracy_table, in_words, seed_table
 from knreader.study.report import ExperimentRunner
@@ -86,10 +86,10 @@ def test_a_read_only_cache_is_used(monkeypatch, capsys, compiled):
     def refuse(*arguments, **options):  # permissions wouldn't stop the root user
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
-    for owner, name in [(Path, "mkdir"), (Path, "touch"), (bigru, "FileLock")]:
-        monkeypatch.setattr(owner, name, refuse)
+    for name in ("mkdir", "touch"):
+        monkeypatch.setattr(Path, name, refuse)
     assert cached("demo", "kept", dict)["value"].tobytes() == b"1" and capsys.readouterr().err == ""
-    assert not compiled or bigru.kernel_library().is_file()
+    assert not compiled or kernel_library().is_file()
     assert cached("demo", "new", lambda: {"value": to_array(2)})["value"].tobytes() == b"2"
     assert "can't be written" in capsys.readouterr().err
 
