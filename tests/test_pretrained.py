@@ -88,7 +88,7 @@ def test_a_hub_model_is_asked_for_at_its_pinned_revision(name):
 
 def test_hub_models_are_loaded_in_one_place():
     loaders = [path.name for path in (ROOT / "knreader").rglob("*.py") if "from_pretrained" in path.read_text("utf-8")]
-    assert loaders == ["models.py"]
+    assert loaders == ["hub.py"]
 
 
 @downloads

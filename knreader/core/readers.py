@@ -205,11 +205,12 @@ class Reader:
     own: Mapping[str, Field[Any]] = field(default_factory=dict)  # settings that only it has
     code: Callable[[], str] | None = None  # for a user's reader, gives a digest of its code
 
-# %% ../../nbs/core/05_readers.ipynb #2aec332a
+# %% ../../nbs/core/05_readers.ipynb #7aa01f6c
 BUILT_IN = {
     "knreader.cloze.readers": ("as-reader", "knreader", "frequency"),
     "knreader.votes.fact_reader": ("fact-reader",),
-    "knreader.votes.options": ("as-rte", "sliding-window", "window-distance", "window-rte", "teacher", "entailment"),
+    "knreader.votes.options": ("as-rte", "sliding-window", "window-distance"),
+    "knreader.mctest.runs": ("window-rte", "teacher", "entailment"),
     "knreader.pretrained.language": ("lm",),
     "knreader.pretrained.cross_encoder": ("pretrained", "as-rte-pretrained"),
     "knreader.pretrained.open_book": ("open-book",),

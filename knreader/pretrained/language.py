@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['PROMPT_FACTS', 'LANGUAGE_MODEL', 'told', 'ending_scores', 'Prompt', 'LanguageReader']
 
-# %% ../../nbs/pretrained/01_language.ipynb #535eb886
+# %% ../../nbs/pretrained/01_language.ipynb #4a20df84
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..cloze.dataset import Config, Split
 from ..cloze.readers import SHIPPED, ClozeAnswerer, NetworkAnswerer
@@ -35,11 +36,18 @@ def told(facts: Iterable[Fact]) -> str:
     "Some facts as a paragraph."
     return " ".join(map(in_english, facts))
 
-# %% ../../nbs/pretrained/01_language.ipynb #9c75ce57
+# %% ../../nbs/pretrained/01_language.ipynb #f23f732e
 def _one_ending(model: Any, prompt: list[int], ending: list[int]) -> float:
     tokens = torch.tensor([prompt + ending], device=model.device)
     logits = model(input_ids=tokens).logits[0, len(prompt) - 1 : -1]
     return float(logits.log_softmax(1).gather(1, tokens[0, len(prompt) :, None]).sum())
+
+
+def _layout(prompt: list[int], endings: Sequence[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
+    "For each token: the ending that owns it, or -1; its position; and which tokens it may see."
+    owner = torch.tensor([-1] * len(prompt) + [n for n, ending in enumerate(endings) for _ in ending])
+    places = torch.tensor([*range(len(prompt)), *(len(prompt) + n for ending in endings for n in range(len(ending)))])
+    return owner, places, ((owner[:, None] == owner) | (owner < 0)) & (places[:, None] >= places)
 
 
 @torch.no_grad()
@@ -47,10 +55,8 @@ def ending_scores(model: Any, prompt: list[int], endings: Sequence[list[int]]) -
     "The log-probability of each ending after the prompt."
     if model.config.model_type not in ("gpt2", "llama"):
         return np.array([_one_ending(model, prompt, ending) for ending in endings])
-    owner = torch.tensor([-1] * len(prompt) + [n for n, ending in enumerate(endings) for _ in ending])
-    places = torch.tensor([*range(len(prompt)), *(len(prompt) + n for ending in endings for n in range(len(ending)))])
+    owner, places, visible = _layout(prompt, endings)
     tokens = torch.tensor([*prompt, *(token for ending in endings for token in ending)])
-    visible = ((owner[:, None] == owner) | (owner < 0)) & (places[:, None] >= places)
     mask = torch.zeros(visible.shape).masked_fill(~visible, torch.finfo(torch.float32).min)
     scored = torch.arange(len(prompt), len(tokens))
     before = torch.where(places[scored] == len(prompt), len(prompt) - 1, scored - 1)  # what predicts each token
@@ -60,8 +66,9 @@ def ending_scores(model: Any, prompt: list[int], endings: Sequence[list[int]]) -
     each = logits.log_softmax(1).gather(1, tokens[scored, None].to(model.device))[:, 0]
     return np.bincount(owner[scored].numpy(), each.cpu().numpy(), len(endings))
 
-# %% ../../nbs/pretrained/01_language.ipynb #75408cd1
+# %% ../../nbs/pretrained/01_language.ipynb #a2194a80
 LANGUAGE_MODEL = "openai-community/gpt2"
+_MOST_AFTER = 40  # words after the blank
 
 
 class Prompt(NamedTuple):
@@ -91,13 +98,19 @@ class LanguageReader(ClozeAnswerer):
         texts = (asked.spelled(asked.span(window[row])) for window in (asked.story, asked.question))
         story, question = ([spaced(token) for token in text] for text in texts)
         blank = question.index(BLANK)
-        start, rest = written([*story[-self.room :], *question[:blank], "x"])[:-1], question[blank + 1 : blank + 41]
-        gap = " " * start.endswith(" ")  # a word's token holds the space before it
+        quarter = self.room // 4
+
+        # A stand-in word shows whether a space comes before the blank, since a word's token holds that space.
+        start = written([*story[-self.room :], *question[:blank], "x"])[:-1]
+        gap = " " if start.endswith(" ") else ""
+        rest = question[blank + 1 :][:_MOST_AFTER]
         words = [spaced(word) for word in asked.spelled(asked.candidates[row])]
-        endings = [self._encode(gap + written([word, *rest]))[: self.room // 4] for word in words]
-        facts, known = [split.facts[n] for n in split.memory[row] if n >= 0], list[int]()
-        while facts and len(known := self._encode(f"{told(facts)}\n\n")) > self.room // 4:
-            facts, known = facts[:-1], []
+        endings = [self._encode(gap + written([word, *rest]))[:quarter] for word in words]
+
+        facts = [split.facts[n] for n in split.memory[row] if n >= 0]
+        while facts and len(self._encode(f"{told(facts)}\n\n")) > quarter:
+            facts.pop()
+        known = self._encode(f"{told(facts)}\n\n") if facts else []
         text = self._encode(start.rstrip())
         left = self.room - len(known) - max(map(len, endings))
         return Prompt(known + text[-left:], endings, len(facts), len(text) <= left)
@@ -128,5 +141,5 @@ class LanguageReader(ClozeAnswerer):
         found["notes"] = [] if prompt.whole else [cut_off]
         return found
 
-# %% ../../nbs/pretrained/01_language.ipynb #0e3b74bf
+
 add_reader(Reader("lm", "cloze", load=lambda name, device: LanguageReader(name or LANGUAGE_MODEL, device)))
