@@ -13,7 +13,7 @@ from hypothesis import settings
 from knreader.cli import main
 from knreader.data.books import has_spacy_model
 from knreader.data.sources import data_folder, find
-from knreader.kernels.bigru import kernel_library, has_kernel
+from knreader.kernels.bigru import has_kernel, kernel_library
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent

@@ -11,10 +11,9 @@ from conftest import ROOT
 from knreader.api import evaluate
 from knreader.ask import ask
 from knreader.core.files import read_text
-from knreader.data.sources import DATA_SETS
 from knreader.data.mctest import gold_facts
 from knreader.data.question_files import read_questions
-from knreader.data.sources import SAMPLE, SPLITS, data_folder, gold_source, split_source, unpack
+from knreader.data.sources import DATA_SETS, SAMPLE, SPLITS, data_folder, gold_source, split_source, unpack
 from knreader.experiments.openbook import RETRIEVED
 from knreader.pretrained.open_book import SHIPPED
 from knreader.study.results import load_results
