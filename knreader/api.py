@@ -6,7 +6,7 @@
 __all__ = ['ASReader', 'KnReader', 'ask', 'compare', 'evaluate', 'list_runs', 'register', 'setting', 'SAMPLE', 'book_questions',
            'load_facts', 'refuse_unknown_parameters']
 
-# %% ../nbs/api.ipynb #a551a4c8
+# %% ../nbs/api.ipynb #3144cb03
 from .answers.asking import ask
 from .answers.evaluation import evaluate
 from .cloze.as_reader import ASReader
@@ -15,7 +15,8 @@ from .cloze.own_readers import register
 from .core.settings import setting
 from .data.sources import SAMPLE
 from .knowledge.tables import load_facts
-from .study.compare import book_questions, compare, refuse_unknown_parameters
+from .study.compare import book_questions, compare
+from .study.report import refuse_unknown_parameters
 from .study.runs import list_runs
 
 _all_ = [

@@ -14,8 +14,8 @@ from conftest import shell
 
 from knreader.cloze.dataset import configure
 from knreader.study import sweeps
-from knreader.study.sweeps import read_plan
 from knreader.study.runs import Workspace
+from knreader.study.sweeps import read_plan
 
 PLAN = 'preset = "smoke"\n[[runs]]\nseed = [1, 2, 3]\nbudget = 9600\nvalidate_every = 960\n'
 
