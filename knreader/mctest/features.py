@@ -7,7 +7,7 @@ __all__ = ['COLUMNS', 'WINDOWS', 'phrase_tree', 'Grammar', 'grammar', 'match', '
            'columns_for', 'own_words', 'sentence_features', 'window_features', 'ParsedQuestion', 'parse_questions',
            'parser_key', 'load_parsed']
 
-# %% ../../nbs/mctest/03_features.ipynb #2393b4a1
+# %% ../../nbs/mctest/03_features.ipynb #16b53f03
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ from nltk import Tree
 from ..core.cache import Array, Arrays, cached, digest, from_array, nest, to_array
 from ..core.files import counted, say
 from ..core.readers import Question
+from ..data.mctest import by_story
 from ..data.text import Sentence
 from knreader.mctest.baselines import (
     ChoiceConfig,
     Passage,
     as_prose,
     as_sentence,
-    by_story,
     distance,
     root,
     roots,

@@ -7,7 +7,7 @@ __all__ = ['MOST_WORDS', 'RANKER', 'SHORTLIST', 'premise_rows', 'pairs_of', 'Cro
            'load_tuned', 'prompt_for', 'WholeStoryReader', 'PretrainedAnswerer', 'ranked', 'shortlist', 'entailed',
            'PretrainedPartsAnswerer']
 
-# %% ../../nbs/pretrained/02_cross_encoder.ipynb #a79b7db2
+# %% ../../nbs/pretrained/02_cross_encoder.ipynb #468cfc03
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,17 +30,9 @@ from ..data.text import written
 from ..mctest.baselines import FIXES, ChoiceConfig, stored_choice
 from ..mctest.features import COLUMNS, ParsedQuestion
 from ..mctest.joint import SHIPPED, load_networks, read
-from knreader.mctest.runs import (
-    MCTEST,
-    NOT_JOINT,
-    joint_study,
-    predictions,
-    run_provenance,
-    split_parsed,
-    texts_key,
-    view_scores,
-)
+from ..mctest.runs import MCTEST, NOT_JOINT, joint_study, predictions, run_provenance, split_parsed, texts_key
 from ..mctest.selector import fit
+from ..mctest.training import view_scores
 from ..votes.matching import WEIGHTS
 from ..votes.options import JointAnswerer, load_joint
 
