@@ -6,7 +6,7 @@
 __all__ = ['SHARES', 'BANDS', 'EXPERIMENT', 'scarce_conditions', 'scarce_table', 'trend_table', 'scarce_plot', 'bands_of',
            'measure_rarity', 'rarity_table', 'rarity_plot']
 
-# %% ../../nbs/exp_scarce.ipynb #31c091dd
+# %% ../../nbs/exp_scarce.ipynb #678ea313
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from ..cloze.dataset import configure
 from ..core.cache import Array, checksum
 from ..data.books import load_questions
-from ..data.cbt import Questions
+from ..data.cbt import PackedQuestions
 from knreader.study.exhibits import (
     GAIN,
     SPLIT_NAMES,
@@ -137,15 +137,15 @@ def scarce_plot(results: Results) -> Plot:
             axis.legend(loc="lower right")
     return Plot("scarce", _TITLE, figure, f"A point is one seed. {_note(results)}")
 
-# %% ../../nbs/exp_scarce.ipynb #882ea1dc
+# %% ../../nbs/exp_scarce.ipynb #f8bc2bdf
 BANDS = {"0": 0, "1 to 9": 1, "10 to 99": 10, "100 or more": 100}
 
 
-def _answers(asked: Questions) -> list[str]:
+def _answers(asked: PackedQuestions) -> list[str]:
     return [word.lower() for word in asked.spelled(asked.candidates[np.arange(len(asked)), asked.answer])]
 
 
-def bands_of(asked: Questions, train: Questions) -> str:
+def bands_of(asked: PackedQuestions, train: PackedQuestions) -> str:
     "The band of each question."
     counts = Counter(_answers(train))
     return "".join(map(str, np.digitize([counts[word] for word in _answers(asked)], list(BANDS.values())) - 1))

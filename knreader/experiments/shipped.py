@@ -6,7 +6,7 @@
 __all__ = ['GUIDES', 'FILES', 'EXPERIMENT', 'guide_scores', 'measure_shipped', 'shipped_table', 'removal_table', 'measure_votes',
            'votes_table']
 
-# %% ../../nbs/exp_shipped.ipynb #7656f0c8
+# %% ../../nbs/exp_shipped.ipynb #febbc821
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 
-from ..answers.asking import propose_candidates
 from ..cloze.dataset import Split
 from ..cloze.evidence import attention_of, without
 from ..cloze.prepare import with_facts
@@ -25,7 +24,7 @@ from ..core.cache import Array, digest
 from ..core.files import counted
 from ..core.readers import load_reader
 from ..data.books import load_questions
-from ..data.cbt import Questions
+from ..data.cbt import PackedQuestions
 from ..data.sources import fact_source, resolve
 from ..study.exhibits import GAIN, Table
 from ..study.experiment import Experiment
@@ -45,11 +44,11 @@ def guide_scores(guide: Array, effect: Array, flipped: Array) -> dict[str, float
         "flipped": float(flipped[top].mean()),
     }
 
-# %% ../../nbs/exp_shipped.ipynb #2da01816
+# %% ../../nbs/exp_shipped.ipynb #300ac553
 GUIDES = {"attention": "Attention, as shown", "blank": "The blank's attention", "mentions": "The mentions' attention"}
 
 
-def _summary(values: Any, asked: Questions, counts: bool = True) -> list[float]:
+def _summary(values: Any, asked: PackedQuestions, counts: bool = True) -> list[float]:
     "A mean in %, and its margin. The rule for few disagreements is only for what `counts` questions."
     found = estimate(np.array([values]), asked.book, asked.position)
     found = found if counts else replace(found, least=0)
@@ -79,12 +78,12 @@ def _removal(trained: Trained, split: Split) -> dict[str, Any]:
         rows[label] = {name: _summary(one, split.questions, name in counts) for name, one in own.items()}
     return {"questions": len(split), "rows": rows}
 
-# %% ../../nbs/exp_shipped.ipynb #107d3913
-def _proposals(reader: ClozeAnswerer, asked: Questions) -> dict[str, list[float]]:
+# %% ../../nbs/exp_shipped.ipynb #20f44d99
+def _proposals(reader: ClozeAnswerer, asked: PackedQuestions) -> dict[str, list[float]]:
     first, among = [], []
     for row in counted(range(len(asked)), "Proposing", len(asked), "questions"):
         story, question = (asked.spelled(asked.span(window[row])) for window in (asked.story, asked.question))
-        words = propose_candidates(reader, [word if word.endswith("B-") else word.lower() for word in story], question)
+        words = reader.propose([word if word.endswith("B-") else word.lower() for word in story], question)
         answer = asked.words[asked.candidates[row, asked.answer[row]]].lower()
         first.append(words[0] == answer)
         among.append(answer in words)
