@@ -11,12 +11,12 @@ from conftest import needs_spacy, shell
 from hypothesis import given
 from hypothesis import strategies as st
 
-from knreader.knowledge.effects import spans_of, tidy
 from knreader.api import evaluate
 from knreader.ask import ask
 from knreader.cloze.readers import SHIPPED
 from knreader.core.cache import load_arrays, save_arrays, to_array
 from knreader.data.text import BRACKETS, tokenize, uncased
+from knreader.knowledge.effects import spans_of, tidy
 
 STORY = (
     'Mr. Brown had a farm. One night a fox came to the barn, where a hen slept on the straw. "I\'ll have you," '

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['VERSION', 'HEADERS', 'as_arrays', 'as_tensors', 'weights_of', 'load_weights', 'write_checkpoint', 'open_checkpoint',
-           'opened', 'save_state', 'restore_state']
+           'save_state', 'restore_state']
 
 # %% ../../nbs/core/04_checkpoints.ipynb #032af2c6
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ def write_checkpoint(path: Path, header: dict[str, Any], arrays: Arrays, key: st
     "Write some arrays atomically, with a header under one of those names."
     save_arrays(path, arrays | {key: to_array({"version": VERSION} | header)})
 
-# %% ../../nbs/core/04_checkpoints.ipynb #57349cb7
+# %% ../../nbs/core/04_checkpoints.ipynb #5aaa31e5
 @contextmanager
 def open_checkpoint(path: Path, what: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
     "The header and the arrays of any checkpoint. `what` it should hold is for the message."
@@ -69,10 +69,6 @@ def open_checkpoint(path: Path, what: str) -> Iterator[tuple[dict[str, Any], Arr
         raise InputError(f"{path}: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError):
         raise InputError(f"{path}: not a checkpoint of {what}") from None
-
-
-def opened(path: Path, key: str, version: int, what: str) -> Any:
-    return open_checkpoint(path, what)
 
 # %% ../../nbs/core/04_checkpoints.ipynb #ebcc28a1
 def save_state(
