@@ -66,7 +66,7 @@ def ending_scores(model: Any, prompt: list[int], endings: Sequence[list[int]]) -
     each = logits.log_softmax(1).gather(1, tokens[scored, None].to(model.device))[:, 0]
     return np.bincount(owner[scored].numpy(), each.cpu().numpy(), len(endings))
 
-# %% ../../nbs/pretrained/01_language.ipynb #a2194a80
+# %% ../../nbs/pretrained/01_language.ipynb #669aef23
 LANGUAGE_MODEL = "openai-community/gpt2"
 _MOST_AFTER = 40  # words after the blank
 
@@ -79,7 +79,7 @@ class Prompt(NamedTuple):
     facts: int  # how many of the memory's facts found room
     whole: bool  # whether all of the story did
 
-
+# %% ../../nbs/pretrained/01_language.ipynb #b6fafca0
 class LanguageReader(ClozeAnswerer):
     "A language model as a cloze reader."
 

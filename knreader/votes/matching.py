@@ -243,7 +243,7 @@ def _direction(lexicon: Lexicon, weights: Array, question_words: Array) -> Array
     tables = weights.astype(np.float32), lexicon.vectors, question_words
     return unit(mix(*map(torch.from_numpy, tables)).numpy())
 
-# %% ../../nbs/votes/01_matching.ipynb #6a0b6efd
+# %% ../../nbs/votes/01_matching.ipynb #ea81e48f
 class Comparer:
     "Compares the facts of a split with their questions."
 
@@ -322,7 +322,7 @@ class Comparer:
         arrays = [*places, *(array.astype(np.float32, copy=False) for array in numbers)]
         return Comparison(*(upload(array, self.device) for array in arrays))
 
-
+# %% ../../nbs/votes/01_matching.ipynb #f825ace3
 def with_listed_facts(asked: PackedQuestions, each: Sequence[Sequence[Fact]]) -> Split:
     "Questions, each with the facts that are listed for it."
     counts = np.array(list(map(len, each)))
