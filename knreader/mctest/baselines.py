@@ -111,16 +111,18 @@ def distance(passage: Passage, asked: set[str], offered: set[str]) -> float:
     gaps = [np.abs(question.take(near, mode="clip") - option).min() for near in (after - 1, after)]
     return float(min(gaps) / (passage.length - 1))
 
-# %% ../../nbs/mctest/01_baselines.ipynb #c1443734
+# %% ../../nbs/mctest/01_baselines.ipynb #9adb4456
 ABSENT = -1e9  # the score of an option or a sentence that is only padding
 
 
 def stacked(arrays: Sequence[Array], fill: Any = ABSENT) -> Array:
     "An array for each question as one array, padded in every direction to the largest."
-    shape = np.max([array.shape for array in arrays], axis=0)
-    table = np.full((len(arrays), *shape), fill, arrays[0].dtype)
-    for row, array in zip(table, arrays, strict=True):
-        row[tuple(map(slice, array.shape))] = array
+    shapes = {array.shape for array in arrays}
+    if len(shapes) == 1:
+        return np.array(arrays)
+    table = np.full((len(arrays), *map(max, zip(*shapes, strict=True))), fill, arrays[0].dtype)
+    for n, array in enumerate(arrays):
+        table[n, *map(slice, array.shape)] = array
     return table
 
 
@@ -135,8 +137,6 @@ def _terms(passage: Passage, asked: set[str], offered: set[str]) -> tuple[float,
 
 def window_terms(questions: Iterable[Question]) -> Array:
     "The window's score and the negated distance: (questions, options, 2)."
-    old = [Question("", s.text, c.question, c.options) for s in questions for c in getattr(s, "questions", ())]  # OLD
-    questions = old or questions  # OLD
     terms = []
     for run in by_story(map(as_prose, questions)):
         passage = Passage(_words(run[0].story))

@@ -105,7 +105,7 @@ class Joint(nn.Module):
         answers = scores.masked_fill(~batch["present"], -torch.inf).log_softmax(1)
         return Reading(answers, selection, linguistic, beta, rte)
 
-# %% ../../nbs/mctest/06_joint.ipynb #203e48b9
+# %% ../../nbs/mctest/06_joint.ipynb #52ef1856
 def by_question(rows: Array, parsed: Sequence[ParsedQuestion]) -> list[Array]:
     "Rows for the sentences of one question after another's, as an array for each question."
     return np.split(rows, np.cumsum([len(one.sentences) for one in parsed])[:-1])
@@ -114,24 +114,24 @@ def by_question(rows: Array, parsed: Sequence[ParsedQuestion]) -> list[Array]:
 def with_outputs(
     parsed: Sequence[ParsedQuestion], rte: Array | None = None, taught: Array | None = None
 ) -> list[ParsedQuestion]:
-    "The same questions, with the outputs of the external models. A model that isn't there says 0."
+    "The same questions, with all the arrays that a batch needs. An external model that isn't there says 0."
     entailments = [np.zeros_like(one.arrays["beta"]) for one in parsed] if rte is None else by_question(rte, parsed)
     lessons = [np.zeros_like(one.arrays["cues"]) for one in parsed] if taught is None else by_question(taught, parsed)
-    return [
-        replace(one, arrays=one.arrays | {"rte": entailment[:, : len(one.statements)], "taught": lesson})
-        for one, entailment, lesson in zip(parsed, entailments, lessons, strict=True)
-    ]
+    ready = []
+    for one, entailment, lesson in zip(parsed, entailments, lessons, strict=True):
+        sentences, options = one.arrays["beta"].shape
+        arrays = {"rte": entailment[:, :options], "taught": lesson}
+        arrays |= {"answer": np.array(one.answer), "negated": np.array(is_negated(one.words))}
+        arrays |= {"inside": np.ones(sentences, bool), "present": np.ones(options, bool)}  # padding will be false
+        ready.append(replace(one, arrays=one.arrays | arrays))
+    return ready
 
 
 def batch_of(parsed: Sequence[ParsedQuestion], device: torch.device) -> dict[str, Tensor]:
     "The tensors of some questions from `with_outputs`."
     padding = dict.fromkeys(parsed[0].arrays, 0.0) | {"taught": ABSENT}
-    batch = {name: stacked([one.arrays[name] for one in parsed], fill) for name, fill in padding.items()}
-    batch["inside"] = stacked([np.ones(len(one.sentences), bool) for one in parsed], False)
-    batch["present"] = stacked([np.ones(len(one.statements), bool) for one in parsed], False)
-    batch["negated"] = np.array([is_negated(one.words) for one in parsed])
-    batch["answer"] = np.array([one.answer for one in parsed])
-    return {name: torch.from_numpy(array).to(device) for name, array in batch.items()}
+    tables = {name: stacked([one.arrays[name] for one in parsed], fill) for name, fill in padding.items()}
+    return {name: torch.from_numpy(table).to(device) for name, table in tables.items()}
 
 
 @torch.no_grad()

@@ -20,7 +20,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from ..core.cache import Array, cached, from_array, to_array
 from ..core.checkpoints import as_tensors, restore_state, save_state, weights_of
@@ -207,7 +206,7 @@ def with_types(sentences: list[Sentence]) -> list[Sentence]:
     stored = cached("types", parser_key(sentences), lambda: {"words": to_array(_types(sentences))})
     return list(map(tuple, from_array(stored["words"])))
 
-# %% ../../nbs/mctest/04_selector.ipynb #de9837d8
+# %% ../../nbs/mctest/04_selector.ipynb #59ac9e85
 Asked = Sequence[Candidates | ParsedQuestion]
 _BANDS = [15, 30]  # sentences of like length are read together, which saves half of the padding
 
@@ -247,8 +246,9 @@ class Pool:
             told, second = np.unique(sentences[bands == band], return_inverse=True)
             texts = self.questions.padded(chosen[asked], device), self.sentences.padded(told, device)
             scores.append(self.ranker(*texts, torch.from_numpy(np.stack([first, second])).to(device)))
-        in_order = torch.cat(scores)[torch.from_numpy(bands.argsort(kind="stable").argsort()).to(device)]
-        return pad_sequence(list(in_order.split(counts)), batch_first=True, padding_value=ABSENT)
+        places = bands.argsort(kind="stable").argsort()  # of each pair among those scores
+        table = stacked(np.split(places, np.cumsum(counts)[:-1]), -1)  # where -1 takes the padding
+        return nn.functional.pad(torch.cat(scores), (0, 1), value=ABSENT)[torch.from_numpy(table).to(device)]
 
     @torch.no_grad()
     def all_logits(self) -> list[Array]:
