@@ -4,23 +4,15 @@
 
 # %% auto #0
 __all__ = ['TEACHERS', 'ENTAILMENT_MODELS', 'EXPERIMENT', 'RANKERS', 'SHARES_NOTE', 'teacher_table', 'entailment_table',
-           'distances', 'measure_statements', 'statement_table', 'selection_table', 'selection_plot', 'parts_table',
-           'shares', 'stages_table', 'faulty_parts']
+           'selection_table', 'selection_plot', 'parts_table', 'shares', 'stages_table', 'faulty_parts']
 
-# %% ../../nbs/exp_external.ipynb #fda5e0ab
-from collections.abc import Sequence
+# %% ../../nbs/exp_external.ipynb #94055c94
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from nltk import edit_distance
 
-from ..data.mctest import read_stories
-from ..data.sources import choice_source, companions
-from ..data.text import tokenize
-from ..mctest.old import load_items
-from ..mctest.statements import TYPES
 from ..study import papers as slides
 from ..study.exhibits import GAIN, SPLIT_NAMES, Plot, Table, draw_estimates, source_note, theme, with_margin
 from ..study.experiment import Experiment
@@ -62,53 +54,13 @@ def entailment_table(results: Results) -> Table:
     note = f"Accuracy in % on three labels. {source_note(results, ENTAILMENT_MODELS)} {_CAVEAT}"
     return Table("mctest_entailment", "The entailment model on SNLI", rows, note)
 
-# %% ../../nbs/exp_external.ipynb #028d2e72
-def _plain(words: Sequence[str]) -> list[str]:
-    return [word.lower() for word in words if any(map(str.isalnum, word))]
-
-
-def distances(question: Sequence[str], option: str, ours: Sequence[str], theirs: str) -> tuple[int, int]:
-    "The edit distances from a published statement: ours, and that of the question and the option."
-    asking = {*TYPES[:7], "whom", "whose"}
-    joined = [w for w in _plain(question) if w not in asking] + _plain(tokenize(option))
-    goal = _plain(tokenize(theirs))
-    return edit_distance(_plain(ours), goal), edit_distance(joined, goal)
-
-
-def measure_statements(data: str = "auto") -> dict[str, Any] | None:
-    "For each type of validation question: its statements, both summed distances, and the exact matches."
-    source = choice_source("MCTest", "valid", data)
-    if source.kind == "sample" or not (files := companions(source.paths, ".statements.tsv")):
-        return None
-    items = [item for path in source.paths for item in load_items(path)]
-    given = [choice.options for path in files for story in read_stories(path) for choice in story.questions]
-    counts = {kind: np.zeros(4, int) for kind in TYPES}
-    for item, theirs in zip(items, given, strict=True):
-        for option, statement, place in zip(item.options, item.statements, item.order, strict=True):
-            ours, plain = distances(item.question, option, statement, theirs[place])
-            counts[item.type] += (1, ours, plain, ours == 0)
-    return {"version": 1, "data": source.kind, "types": {kind: row.tolist() for kind, row in counts.items() if row[0]}}
-
-
-def statement_table(measured: dict[str, Any]) -> Table:
-    "The measurements as means."
-    counts = measured["types"] | {"all": np.sum(list(measured["types"].values()), axis=0).tolist()}
-    rows = [
-        {"Question": kind, "Statements": size, "Our distance": ours / size, "No rule": plain / size}
-        | {"Ratio": ours / plain if plain else None, "Exact (%)": round(100 * exact / size)}
-        for kind, (size, ours, plain, exact) in counts.items()
-    ]
-    note = f"Mean word edit distance from MCTest's own machine-made statements, on validation; {measured['data']} data."
-    return Table("mctest_statements", "The statement rules", rows, f"{note} The rules have no preset.", 2)
-
-
+# %% ../../nbs/exp_external.ipynb #62941e95
 EXPERIMENT = Experiment(
     "external",
     "The external models",
     TEACHERS + ENTAILMENT_MODELS,
     accuracies=False,
     outputs=(teacher_table, entailment_table),
-    measured={"statements": statement_table},
     group="mctest",
     order=43,
     seeds_in="mctest_seeds",

@@ -6,7 +6,7 @@
 __all__ = ['UNTUNED', 'TUNED', 'ALL_THREE', 'EXPERIMENT', 'sample_of', 'measure_language', 'language_table', 'pretrained_table',
            'square_table', 'pretrained_plot']
 
-# %% ../../nbs/exp_pretrained.ipynb #26869cda
+# %% ../../nbs/exp_pretrained.ipynb #5425abc8
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -22,7 +22,7 @@ from ..cloze.training import load_checkpoint
 from ..core.cache import Array, Arrays, cached, checksum, digest
 from ..core.files import counted
 from ..data.books import load_questions
-from ..data.cbt import Questions
+from ..data.cbt import PackedQuestions
 from ..data.sources import fact_source, resolve
 from .external import SHARES_NOTE, shares
 from ..pretrained.language import PROMPT_FACTS, LanguageReader, told
@@ -32,8 +32,8 @@ from ..study.intervals import estimate
 from ..study.papers import FINAL, NO_KNOWLEDGE, gain_row, mctest_note, mean_of, measure
 from ..study.results import Condition, Results
 
-# %% ../../nbs/exp_pretrained.ipynb #e4e9a85d
-def sample_of(asked: Questions, size: int) -> Questions:
+# %% ../../nbs/exp_pretrained.ipynb #bd1c1336
+def sample_of(asked: PackedQuestions, size: int) -> PackedQuestions:
     "Up to `size` questions, drawn at random."
     return asked.take(np.random.default_rng(0).permutation(len(asked))[:size])
 

@@ -64,7 +64,7 @@ def paper_experiment(name: str, title: str, conditions: Iterable[Condition], ord
     seeded = tuple(replace(condition, seeds=study_seeds(condition)) for condition in conditions)
     return Experiment(name, title, seeded, group="cloze", order=order, **more)
 
-# %% ../../nbs/study/07_papers.ipynb #58a07f8b
+# %% ../../nbs/study/07_papers.ipynb #ad1b5592
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -73,11 +73,10 @@ import numpy as np
 
 from ..core.cache import Array
 from ..core.readers import Scores
-from ..mctest.baselines import ALL_EXTRAS, EXTRAS, ChoiceConfig
+from ..mctest.baselines import ALL_EXTRAS, EXTRAS, FIXES, ChoiceConfig
 from .exhibits import source_note, with_margin
 from .intervals import Estimate
 from .results import SPLIT_NAMES, Condition, Results
-from ..votes.options import MENDS
 
 SLIDES = "Wang, Guo, Liu, He and Zhao (2016)"
 
@@ -109,7 +108,7 @@ def misfits() -> list[tuple[float, float]]:
                 found += [(whole, round(mean, 2))] if abs(mean - whole) > 0.3 else []
     return found
 
-# %% ../../nbs/study/07_papers.ipynb #045aba46
+# %% ../../nbs/study/07_papers.ipynb #c27834a1
 def _condition(label: str, against: Condition | None = None, **settings: Any) -> Condition:
     return Condition(label, "MCTest", {"model": "as-rte"} | settings, against=against, seeds=5)
 
@@ -122,7 +121,7 @@ DISTANCE = _condition("Window and distance", model="window-distance")
 WINDOW_RTE = _condition("Window, distance and RTE", model="window-rte")
 SLIDES_CONDITIONS = (WINDOW, DISTANCE, WINDOW_RTE, NO_KNOWLEDGE, NO_TEACHER, NO_RTE, FINAL)
 
-FIRST = _condition("First reading", FINAL, **{name: getattr(ChoiceConfig, name) for name in MENDS})
+FIRST = _condition("First reading", FINAL, **{name: getattr(ChoiceConfig, name) for name in FIXES})
 UNFITTED = _condition("Teacher not refitted", FINAL, teacher="wikiqa")
 NO_WIKIQA = _condition("Teacher from MCTest alone", FINAL, teacher="mctest")
 SHUFFLED = _condition("Shuffled teacher", FINAL, teacher="shuffled")
