@@ -111,7 +111,7 @@ def distance(passage: Passage, asked: set[str], offered: set[str]) -> float:
     gaps = [np.abs(question.take(near, mode="clip") - option).min() for near in (after - 1, after)]
     return float(min(gaps) / (passage.length - 1))
 
-# %% ../../nbs/mctest/01_baselines.ipynb #9adb4456
+# %% ../../nbs/mctest/01_baselines.ipynb #b2703604
 ABSENT = -1e9  # the score of an option or a sentence that is only padding
 
 
@@ -122,7 +122,8 @@ def stacked(arrays: Sequence[Array], fill: Any = ABSENT) -> Array:
         return np.array(arrays)
     table = np.full((len(arrays), *map(max, zip(*shapes, strict=True))), fill, arrays[0].dtype)
     for n, array in enumerate(arrays):
-        table[n, *map(slice, array.shape)] = array
+        corner = [slice(size) for size in array.shape]
+        table[n, *corner] = array
     return table
 
 
