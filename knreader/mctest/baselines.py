@@ -111,7 +111,7 @@ def distance(passage: Passage, asked: set[str], offered: set[str]) -> float:
     gaps = [np.abs(question.take(near, mode="clip") - option).min() for near in (after - 1, after)]
     return float(min(gaps) / (passage.length - 1))
 
-# %% ../../nbs/mctest/01_baselines.ipynb #b2703604
+# %% ../../nbs/mctest/01_baselines.ipynb #40c1ad48
 ABSENT = -1e9  # the score of an option or a sentence that is only padding
 
 
@@ -122,8 +122,7 @@ def stacked(arrays: Sequence[Array], fill: Any = ABSENT) -> Array:
         return np.array(arrays)
     table = np.full((len(arrays), *map(max, zip(*shapes, strict=True))), fill, arrays[0].dtype)
     for n, array in enumerate(arrays):
-        corner = [slice(size) for size in array.shape]
-        table[n, *corner] = array
+        table[n : n + 1, *map(slice, array.shape)] = array
     return table
 
 
