@@ -171,10 +171,7 @@ def load_checkpoint(path: Path) -> Trained:
         load_weights(reader, arrays)
         return Trained(reader.eval(), vocabulary, header["data"])
 
-# %% ../../nbs/cloze/06_training.ipynb #51892238
-SAVE_EVERY = 30  # seconds
-
-
+# %% ../../nbs/cloze/06_training.ipynb #1b52e7ff
 @dataclass
 class Progress:
     "How far a run has come."
@@ -199,7 +196,10 @@ class Progress:
             return True
         return bool(self.curve) and 0 < config.patience < len(self.curve) - self.best()
 
-# %% ../../nbs/cloze/06_training.ipynb #fc1ab019
+# %% ../../nbs/cloze/06_training.ipynb #af893d79
+SAVE_EVERY = 30  # seconds
+
+
 def _seed(device: torch.device, *numbers: int) -> None:
     seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
     (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)

@@ -1,4 +1,4 @@
-// The packed GRU and attention over a memory. nbs/kernels/03_source.ipynb explains each section.
+// The packed GRU and attention over a memory. nbs/kernels/01_bigru.ipynb explains each section.
 
 // Section: numbers
 #include <ATen/Parallel.h>
