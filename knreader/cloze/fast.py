@@ -128,7 +128,7 @@ class FastKnReader(FastASReader, KnReader):
         weighted = normalise(terms, batch.mention, self.config.pooling) * self.weights[:, None]
         return Reading(states, weighted, query_attention, mention_attention)
 
-# %% ../../nbs/cloze/08_fast.ipynb #b64bbcf2
+# %% ../../nbs/cloze/08_fast.ipynb #065ca6fb
 @cache
 def mixed(name: str, *bases: type) -> Any:
     "A class with these bases, made once. An earlier base overrides a later one."
@@ -140,4 +140,6 @@ def quickened(network: type[ASReader]) -> type[ASReader]:
     fast = FastKnReader if issubclass(network, KnReader) else FastASReader
     if network in (ASReader, KnReader):
         return fast
-    return network if issubclass(network, fast) else mixed(network.__name__, network, fast)
+    bases: list[type] = [network] if issubclass(network, fast) else [network, fast]
+    both: type[ASReader] = mixed(network.__name__, *bases)
+    return both
