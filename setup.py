@@ -21,7 +21,7 @@ class BuildWithProject(build_py):
             rmtree(project := Path(self.build_lib, "knreader", "project"), ignore_errors=True)
             for folder in ("nbs", "docs", "results", "figures"):
                 copytree(folder, project / folder, ignore=ignore_patterns(".*"))
-            for file in ("README.md", "LICENSE"):
+            for file in ("README.md", "CHANGELOG.md", "LICENSE"):
                 copy(file, project)
 
 
