@@ -95,8 +95,8 @@ def test_the_table_of_commands_has_each_command_and_only_real_flags():
 def test_the_json_keys_are_those_of_the_table(line, cli):
     [cell] = [keys for name, _, keys in TABLE if line.startswith(name)]
     found = json.loads(cli(*shlex.split(line), "--json").out)
-    inner = [key for value in found.values() if isinstance(value, list) for row in value[:1] for key in row]
-    assert set(found) <= set(re.findall(r"`(\w+)`", cell)) <= {*found, *inner}
+    rows = found.get("rows") or found.get("facts") or [{}]
+    assert set(found) <= set(re.findall(r"`(\w+)`", cell)) <= {*found, *rows[0]}
 
 
 def test_the_examples_of_each_format_are_read(cli):
