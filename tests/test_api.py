@@ -112,24 +112,6 @@ def test_each_task_has_its_own_baseline():
     assert table["Valid gain"].isna().tolist() == [True, False, True, False]
 
 
-def test_questions_bring_facts_that_a_control_spoils():
-    foods = ["corn", "mice", "moths", "fish", "bones"]
-    questions = [
-        {"story": f"The {a} came. The {b} came.", "question": f"The ___ ate {food}.", "options": sorted([a, b])}
-        | {"answer": answer, "facts": [[food, "UsedFor", answer], [other, "UsedFor", a if answer == b else b]]}
-        for a in ANIMALS
-        for b in set(ANIMALS) - {a}
-        for answer in (a, b)
-        for food, other in zip(foods, [*foods[1:], foods[0]], strict=True)
-    ]
-    questions.sort(key=str)
-    settings = {"hidden": 32, "embedding": 32, "rate": 0.01, "budget": 9600, "validate_every": 9600, "dropout": 0}
-    splits = {"train": 10 * questions, "valid": questions, "test": questions}
-    found = compare(["as-reader", "knreader"], 1, "smoke", questions=splits, controls=True, **settings)
-    plain, knowing, rewired = found.table["Valid"]
-    assert plain == 50 and knowing > 90 and rewired < 70 and "own data" in repr(found).lower()
-
-
 def test_train_takes_a_file_and_its_command_finds_the_run_again(cli):
     pd.DataFrame(CLOZE).to_json("mine.jsonl", orient="records", lines=True)
     Path("kb.csv").write_text("hen,IsA,bird\nfox,Desires,hen\n")

@@ -22,6 +22,7 @@ from knreader.study import pack
 from knreader.study.pack import checks_for, publish_archive, write_archive
 from knreader.study.papers import BASELINE, HEADLINE, REWIRED
 from knreader.study.runs import read_record
+from knreader.study.sweeps import read_plan
 
 
 def link_with_requirements(name, folder):
@@ -106,6 +107,12 @@ def killed_unless_in(process, run, is_first):
 def test_after_a_killed_worker_fewer_go_on(capsys):
     assert pack._train(partial(killed_unless_in, os.getpid()), ["a", "b"], 2) == ["a done", "b done"]
     assert "Going on with 1 at a time" in capsys.readouterr().err
+
+
+def test_the_normalised_reading_comes_last_and_needs_no_more_data():
+    runs = [config for config in read_plan("gpu").runs if config.seed == 1]
+    assert [config.pooling for config in runs] == ["logits"] * 6 + ["normalised"] * 4
+    assert set(map(pack.data_key, runs[6:])) < set(map(pack.data_key, runs[:6]))
 
 
 def test_a_folder_that_is_no_pack_is_refused(capsys):
