@@ -5,94 +5,77 @@
 # %% auto #0
 __all__ = ['VIEWS', 'EXPERIMENT', 'flips', 'flip_table', 'flip_plot']
 
-# %% ../../nbs/exp_flips.ipynb #564adda8
+# %% ../../nbs/exp_flips.ipynb #22270b66
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import seaborn as sns
-from matplotlib.figure import Figure
 
 from ..cloze.dataset import INTERACTIONS
-from ..core.readers import Scores
-from knreader.study.exhibits import (
-    COLOURS,
-    GAIN,
-    SPLIT_NAMES,
-    Plot,
-    Table,
-    interval_note,
-    legend_above,
-    source_note,
-    theme,
-    with_margin,
-)
-from ..study.papers import BASELINE, interaction_label, paper_experiment
+from ..study.exhibits import COLOURS, Plot, Table, legend_above, new_figure, provenance_note, source_note
+from ..study.papers import interaction_label, paper_experiment
 from ..study.results import Condition, Results
 
-# %% ../../nbs/exp_flips.ipynb #8317b0e7
-_TITLE = "Reversed predictions (Figure 3)"
-_READERS = (
-    *(Condition("KnReader", task) for task in BASELINE),
-    Condition("KnReader, Eq. 5", "CN", {"pooling": "logits"}),
-)
 VIEWS = {name: interaction_label(name) for name in INTERACTIONS}
 VIEWS |= {"knowledge": "Ensemble of the three", "full": "Full model"}
+_RIVALS = [view for view in VIEWS if view != "ctx-ctx"]
+
+_READERS = [
+    replace(reader, against=replace(reader, label="its own plain term", view="ctx-ctx"))
+    for reader in (
+        Condition("KnReader", "CN"),
+        Condition("KnReader", "NE"),
+        Condition("KnReader, Eq. 5", "CN", {"pooling": "logits"}),
+    )
+]
 
 
-def flips(scores: Scores, view: str) -> tuple[int, int]:
-    "How many answers a view turns right, and how many wrong."
-    plain, other = scores.right["ctx-ctx"], scores.right[view]
-    return int((other & ~plain).sum()), int((plain & ~other).sum())
-
-
-def _weight(results: Results, model: Condition, view: str) -> float | None:
-    "A term's learned weight, as a percentage of the plain term's."
-    weights = np.mean([record.training["weights"] for record in results.runs(model).values()], axis=0)
-    return float(100 * weights[INTERACTIONS.index(view)] / weights[0]) if view in INTERACTIONS else None
+def flips(results: Results, reader: Condition, split: str, view: str) -> pd.DataFrame:
+    "How many answers a view turns right, and how many wrong, with a row for each seed."
+    pairs = [(scores.right["ctx-ctx"], scores.right[view]) for scores in results.scores(reader, split).values()]
+    counts = [((other & ~plain).sum(), (plain & ~other).sum()) for plain, other in pairs]
+    return pd.DataFrame(counts, columns=["Wrong → right", "Right → wrong"])
 
 
 def flip_table(results: Results) -> Table:
     "The flips of each view, as means over the seeds."
-    rows, models = [], _READERS
-    for model in models:
-        for split in SPLIT_NAMES:
-            scores = list(results.scores(model, split).values())
-            for view in list(VIEWS)[1:] if scores else []:
-                right, wrong = np.mean([flips(one, view) for one in scores], axis=0).tolist()
-                ours, plain = (replace(model, view=name) for name in (view, "ctx-ctx"))
-                cells: dict[str, Any] = {"Task": model.task, "Reader": model.label, "Split": split}
-                cells |= {"Score": VIEWS[view], "Weight (%)": _weight(results, model, view), "Seeds": len(scores)}
-                cells |= {"Questions": len(scores[0].book), "Wrong → right": right, "Right → wrong": wrong}
-                rows.append(cells | with_margin("Net gain", results.gain(ours, plain, split)))
-    note = f"Against the same model's {VIEWS['ctx-ctx']} term, with no retraining."
-    note += " Weights are relative to that term's. They and the counts are means over seeds."
-    note += f" Net gains are in points. {interval_note(results, models)}"
-    return Table("flips", _TITLE, rows, f"{note} {source_note(results, models)}", formats={"Net gain": GAIN})
+    rows = []
+    for reader in filter(results.runs, _READERS):
+        weights = np.mean([record.training["weights"] for record in results.runs(reader).values()], axis=0)
+        relative = dict(zip(INTERACTIONS, 100 * weights / weights[0], strict=True))
+        for split in results.splits(reader):
+            seeds = list(results.scores(reader, split).values())
+            rows += [
+                {"Task": reader.task, "Reader": reader.label, "Split": split, "Score": VIEWS[view]}
+                | {"Weight (%)": relative.get(view), "Seeds": len(seeds), "Questions": len(seeds[0].book)}
+                | dict(flips(results, reader, split, view).mean())
+                | {"Net gain": results.gain(replace(reader, view=view), reader.against, split)}
+                for view in _RIVALS
+            ]
+    note = (
+        f"Against the same model's {VIEWS['ctx-ctx']} term, with no retraining. Weights are relative to that term's."
+        f" They and the counts are means over seeds. Net gains are in points. {provenance_note(results, _READERS)}"
+    )
+    return Table("flips", EXPERIMENT.title, rows, note)
 
-# %% ../../nbs/exp_flips.ipynb #9b3a0da6
+# %% ../../nbs/exp_flips.ipynb #ab1db5bb
 def flip_plot(results: Results) -> Plot:
     "The paper's Figure 3, on the validation questions."
-    models = [model for model in _READERS if results.runs(model)]
-    with theme():
-        figure = Figure((10, 3.8), layout="constrained")
-        [axes] = figure.subplots(1, len(models) or 1, sharey=True, squeeze=False)
-        for model, axis in zip(models, axes, strict=False):
-            counts = pd.DataFrame(
-                {"Score": VIEWS[view], "Change": change, "Questions": count}
-                for scores in results.scores(model, "valid").values()
-                for view in list(VIEWS)[1:]
-                for change, count in zip(["Wrong → right", "Right → wrong"], flips(scores, view), strict=True)
-            )
+    readers = list(filter(results.runs, _READERS))
+    with new_figure((10, 3.8), len(readers), sharey=True) as figure:
+        for reader, axis in zip(readers, figure.axes, strict=True):
+            each = [flips(results, reader, "valid", view).assign(Score=VIEWS[view]) for view in _RIVALS]
+            counts = pd.concat(each).melt("Score", var_name="Change", value_name="Questions")
             shared = {"x": "Questions", "y": "Score", "hue": "Change", "ax": axis}
-            sns.barplot(counts, palette=COLOURS[:2], errorbar=None, legend=model is models[0], **shared)
+            sns.barplot(counts, palette=COLOURS[:2], errorbar=None, legend=reader is readers[0], **shared)
             sns.stripplot(counts, palette=["black"] * 2, dodge=True, jitter=False, size=3, legend=False, **shared)
-            axis.set(xlabel=f"{model.task} validation questions\n{model.label}", ylabel="")
-        if models:
-            legend_above(figure.axes[0])
-    note = f"Against the model's own {VIEWS['ctx-ctx']} term. Each point is a seed. {source_note(results, models)}"
-    return Plot("flips", _TITLE, figure, note)
+            axis.set(xlabel=f"{reader.task} validation questions\n{reader.label}", ylabel="")
+        legend_above(figure.axes[0])
+    note = f"Against the model's own {VIEWS['ctx-ctx']} term. Each point is a seed. {source_note(results, readers)}"
+    return Plot("flips", EXPERIMENT.title, figure, note)
 
 
-EXPERIMENT = paper_experiment("flips", _TITLE, _READERS, 18, accuracies=False, outputs=(flip_table, flip_plot))
+EXPERIMENT = paper_experiment(
+    "flips", "Reversed predictions (Figure 3)", _READERS, order=18, accuracies=False, outputs=(flip_table, flip_plot)
+)
