@@ -18,6 +18,7 @@ from knreader.cloze.readers import SHIPPED
 from knreader.core.cache import digest
 from knreader.core.readers import configure_any
 from knreader.experiments import comparison, facts, precision, verdicts
+from knreader.experiments.shipped import votes_digest
 from knreader.experiments.written_cases import CASES, read_cases, weights_digest
 from knreader.study import report as reports
 from knreader.study.exhibits import Plot
@@ -217,4 +218,6 @@ def test_the_written_cases_and_their_readers_are_the_ones_that_were_measured():
 def test_the_shipped_readers_are_the_ones_that_were_measured():
     measured = json.loads((ROOT / "results" / "measured" / "shipped.json").read_text())
     assert measured["weights"] == digest(list(SHIPPED.values())), "run exp_shipped again"
+    votes = json.loads((ROOT / "results" / "measured" / "shipped_votes.json").read_text())
+    assert votes["weights"] == votes_digest(), "run exp_shipped again"
     assert sum(path.stat().st_size for path in SHIPPED.values()) < 15_000_000

@@ -28,7 +28,7 @@ def scarce_condition(reader: str, share: float) -> Condition:
 
 _CONDITIONS = tuple(scarce_condition(reader, share) for share in SHARES for reader in _READERS)
 
-# %% ../../nbs/exp_scarce.ipynb #35c1aa16
+# %% ../../nbs/exp_scarce.ipynb #0bc3ecf4
 def _split(results: Results) -> str:
     return results.splits(*_CONDITIONS)[-1]
 
@@ -63,6 +63,7 @@ def by_share(results: Results) -> tuple[Table, Plot]:
         left.set_ylabel("Accuracy (%)")
         right.set_ylabel("The KnReader's gain (points)")
         right.axhline(0, color="black", linewidth=0.8)
+        right.legend(loc="lower right")
     title, note = EXPERIMENT.title, _note(results)
     return Table("scarce", title, rows, note), Plot("scarce", title, figure, f"A point is one seed. {note}")
 

@@ -51,7 +51,7 @@ def encoder_table(measured: dict[str, Any]) -> Table:
     note += f" {timed['tokens']:,} tokens, the longest {timed['longest']:,}. GFLOPS count no padding."
     return _table(measured, "bigru", "The BiGRU", rows, note)
 
-# %% ../../nbs/exp_speed.ipynb #329998b9
+# %% ../../nbs/exp_speed.ipynb #230b311c
 def ablation_table(measured: dict[str, Any]) -> Table:
     "What each saving gives."
     timed = measured["training"]
@@ -78,6 +78,7 @@ def ablation_plot(measured: dict[str, Any]) -> Plot:
         axis.bar_label(bars, [f"{ratio:.1f}×" for ratio in frame["× plain"]], padding=3)
         axis.set(xlabel="Training questions a second", xmargin=0.13)
         axis.invert_yaxis()
+        axis.grid(axis="y", visible=False)
     return Plot(table.name, table.title, figure, table.note)
 
 
