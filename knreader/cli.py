@@ -6,16 +6,15 @@
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
            'notebooks', 'train', 'runs', 'evaluate', 'sweep', 'report', 'bench', 'pack']
 
-# %% ../nbs/cli.ipynb #9ea282a9
+# %% ../nbs/cli.ipynb #ea885ff3
 import errno
 import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import Field, asdict, fields
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +22,18 @@ import click
 
 from . import __version__
 from .cloze.dataset import Config, configure
+from .cloze.prepare import prepare
 from .core.files import InputError, project_root, read_text, say
 from .core.readers import reader_named, reader_names, study_for
-from .core.settings import KINDS, PRESET_NAMES, checked, refuse_unknown
+from .core.settings import KINDS, PRESET_NAMES, checked, pick_device, refuse_unknown
+from .data.books import questions_from_books
+from .data.cbt import write_cbt
+from .data.download import download_all
 from .data.sources import DATA_SETS, SAMPLE_NOTICE, at_hand, data_folder, fact_source, resolve, status
-from .knowledge.facts import SOURCES
+from .knowledge.facts import SOURCES, fact_line
+from .knowledge.search import facts_about, facts_for, typed_candidates
 
-# %% ../nbs/cli.ipynb #49b33b63
+# %% ../nbs/cli.ipynb #4b61c45e
 Output = tuple[dict[str, Any], str]
 
 
@@ -39,27 +43,27 @@ def _lost_output(cause: str | None) -> InputError:
     return InputError(f"standard output can't be written: {cause}")
 
 
-def _print(result: str) -> None:
-    if sys.stdout is None:
-        raise _lost_output("it is closed")
-    try:
-        click.echo(result)
-    except OSError as error:
-        raise _lost_output(error.strerror) from None
+class _Command(click.Command):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.params.append(click.Option(["--json"], is_flag=True, help="Print the result as one JSON object."))
+
+    def invoke(self, ctx: click.Context) -> int:
+        as_json = ctx.params.pop("json")
+        value, words = super().invoke(ctx)
+        if sys.stdout is None:
+            raise _lost_output("it is closed")
+        try:
+            click.echo(json.dumps(value) if as_json else words)
+        except OSError as error:
+            raise _lost_output(error.strerror) from None
+        return 1 if value.get("failed") else 0
 
 
-def _prints(command: Callable[..., Output]) -> Callable[..., None]:
-    @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-    @wraps(command)
-    def run(as_json: bool, **arguments: Any) -> None:
-        value, words = command(**arguments)
-        _print(json.dumps(value) if as_json else words)
-        if value.get("failed"):
-            raise click.exceptions.Exit(1)
+class _Group(click.Group):
+    command_class = _Command
 
-    return run
-
-# %% ../nbs/cli.ipynb #cbcc3ab7
+# %% ../nbs/cli.ipynb #3b55a7ec
 FILE = click.Path(path_type=Path, readable=False)  # our own readers say what is wrong with a file
 
 
@@ -71,8 +75,9 @@ def _new_file(context: click.Context, option: click.Parameter, name: str | None)
     return Path(name)
 
 
-def _is_among(output: Path, inputs: Sequence[Path | None]) -> bool:
-    return output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs)
+def _keep_inputs(output: Path | None, inputs: Sequence[Path | None], what: str) -> None:
+    if output and output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
+        raise InputError(f"{output}: this is one of the {what}; write to another file")
 
 
 def _say_if_sample(kind: str) -> None:
@@ -85,15 +90,14 @@ def _one_of(*names: str) -> click.Choice[str]:
 
 
 _kb = click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
-_fact_strength = click.option(
-    "--fact-strength",
-    type=float,
-    help="For fact-reader and as-rte: what a fitting fact adds to the log-odds. High for yours, low for ConceptNet.",
-)
+_STRENGTH = "For fact-reader and as-rte: what a fitting fact adds to the log-odds. High for yours, low for ConceptNet."
+_fact_strength = click.option("--fact-strength", type=float, help=_STRENGTH)
+_MODELS = """For a blank: fact-reader, as-reader, knreader, frequency or lm. For any question: as-rte, sliding-window,
+window-distance, pretrained or open-book. Or a run's path."""
 _device = click.option("--device", type=_one_of("auto", "cpu", "cuda"), default="auto", help="Where to compute.")
 
-# %% ../nbs/cli.ipynb #e4c6304f
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+# %% ../nbs/cli.ipynb #51ddb1c6
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__)
 def knreader() -> None:
     "Does outside knowledge help a machine read, and can you see how?"
@@ -117,14 +121,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"knreader: {_lost_output(error.strerror)}")  # for --help: our own files are written by `atomic`
     return 2
 
-# %% ../nbs/cli.ipynb #b83e2696
-@knreader.group()
+# %% ../nbs/cli.ipynb #a346824f
+@knreader.group(cls=_Group)
 def data() -> None:
     "Find, fetch and prepare the data."
 
 
 @data.command("status")
-@_prints
 def data_status() -> Output:
     "Show which data is there, and of what kind."
     parts, folder = status(), data_folder()
@@ -140,25 +143,19 @@ def data_status() -> Output:
 
 @data.command("download")
 @click.argument("names", nargs=-1, metavar="[SET]...")
-@_prints
 def data_download(names: tuple[str, ...]) -> Output:
     "Fetch the official files: cbt, conceptnet, glove, mctest, wikiqa, snli, openbookqa, or by default all."
-    from knreader.data.download import download_all
-
     wanted = [name.lower() for name in names] or list(DATA_SETS)
     refuse_unknown(wanted, DATA_SETS, "data set")
     files = {name: list(map(str, paths)) for name, paths in download_all(wanted).items()}
     return {"files": files}, "\n".join(path for paths in files.values() for path in paths)
 
-# %% ../nbs/cli.ipynb #bf0e65b6
+# %% ../nbs/cli.ipynb #d23b67c0
 @data.command("prepare")
 @click.option("--preset", type=_one_of(*PRESET_NAMES), default="auto", help="Prepare for this.")
 @click.option("--data", "kind", type=_one_of("auto", *KINDS), default="auto", help="The kind of data.")
-@_prints
 def data_prepare(preset: str, kind: str) -> Output:
     "Build the questions, retrieve their facts and cache both. Training does this itself if need be."
-    from knreader.cloze.prepare import prepare
-
     _say_if_sample(kind)
     found, lines = {}, []
     for task, sizes in {"CN": (100, 50), "NE": (50,)}.items():
@@ -169,24 +166,19 @@ def data_prepare(preset: str, kind: str) -> Output:
         lines += [f"{task} {name}: {count:,} questions ({dataset.kinds[name]})" for name, count in counts.items()]
     return found, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #9115199b
+# %% ../nbs/cli.ipynb #1a65fb9c
 @knreader.command()
 @click.argument("books", nargs=-1, required=True, type=FILE, metavar="BOOK...")
 @click.option("--type", "task", type=_one_of("CN", "NE"), default="CN", help="Common nouns, or named entities.")
 @click.option("-o", "--output", callback=_new_file, required=True, help="The file to write, in CBT's format.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Decides the candidates.")
-@_prints
 def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output:
     "Make cloze questions from plain-text books."
-    from knreader.data.books import questions_from_books
-    from knreader.data.cbt import write_cbt
-
-    if _is_among(output, books):
-        raise InputError(f"{output}: this is one of the books; write the questions to another file")
+    _keep_inputs(output, books, "books")
     count = write_cbt(output, questions_from_books(books, task, seed))
     return {"questions": count, "file": str(output)}, f"Wrote {count:,} {task} questions to {output}."
 
-# %% ../nbs/cli.ipynb #a1c09d5d
+# %% ../nbs/cli.ipynb #558f1b15
 @knreader.command()
 @click.argument("story", type=FILE)
 @click.option("--question", required=True, help="The question, with XXXXX for its blank.")
@@ -194,18 +186,13 @@ def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output
 @_kb
 @click.option("--source", type=_one_of(*SOURCES), help="Which facts to use: selected, or all with --kb.")
 @click.option("--facts", "size", type=int, default=Config.facts, show_default=True, help="The size of the memory.")
-@_prints
 def facts(story: Path, question: str, candidates: str, kb: Path | None, source: str | None, size: int) -> Output:
     "List the facts retrieved for one question. STORY is a text file, or - for standard input."
-    from knreader.knowledge.facts import fact_line
-    from knreader.knowledge.search import facts_about, facts_for, typed_candidates
-
     size, source = checked(Config, "facts", size), source or ("all" if kb else Config.source)
     text, words = read_text(story), typed_candidates(candidates)
     if not kb and at_hand(fact_source, "auto").kind == "sample":
         say("Using the sample's few facts. For ConceptNet, run `knreader data download conceptnet`.")
-        kb = fact_source("sample").paths[0]
-    table = facts_about(words, kb or fact_source().paths[0], source, whole=bool(kb))
+    table = facts_about(words, kb or at_hand(fact_source, "auto").paths[0], source, whole=bool(kb))
     found = facts_for(text, question, candidates, table, size)
     lines = [f"{fact['candidate']:<14} {fact['weight']}  {fact_line(fact)}" for fact in found]
     if not found:
@@ -213,38 +200,31 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
         say(too_few if size < len(words) else "No fact holds any of the candidates.")
     return {"facts": found}, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #14c6ad87
+# %% ../nbs/cli.ipynb #2d9d3595
 @knreader.command()
 @click.argument("story", type=FILE, required=False)
-@click.option(
-    "--question", required=True, help="A sentence with XXXXX, ___ or [MASK] in it, or any question with --option."
-)
+@click.option("--question", required=True, help="A sentence with ___, XXXXX or [MASK]; any question with --option.")
 @click.option("--candidates", help="Words of the story that may fill the blank, between commas; proposed if left out.")
 @click.option("--option", "options", multiple=True, help="One answer of a multiple-choice question. Give two or more.")
-@click.option(
-    "--model", help="fact-reader, as-reader, knreader, lm, as-rte, pretrained, open-book, a baseline, or a run's path."
-)
+@click.option("--model", help=_MODELS)
 @_kb
 @_fact_strength
 @click.option("--html", callback=_new_file, help="Also write the answer and its evidence as one page.")
-@_prints
 def ask(story: Path | None, options: tuple[str, ...], kb: Path | None, html: Path | None, **asked: Any) -> Output:
     "Answer a question about a story, with evidence. STORY is a text file, or - for standard input."
     from knreader.answers.asking import ask as answer
 
     if story is None and not (options and kb):
         raise InputError("give the file of a STORY; only a question with --option and --kb can do without one")
-    if html and _is_among(html, [story, kb]):
-        raise InputError(f"{html}: this is one of the inputs; write the page to another file")
+    _keep_inputs(html, [story, kb], "inputs")
     found = answer(story, options=options or None, kb=kb, **asked)
     if html:
         found.save(html)
     return asdict(found), str(found)
 
-# %% ../nbs/cli.ipynb #727a4229
+# %% ../nbs/cli.ipynb #a6069aa4
 @knreader.command()
 @click.argument("folder", type=FILE, metavar="DIR")
-@_prints
 def notebooks(folder: Path) -> Output:
     "Copy the notebooks, the manual and the published results into a new folder."
     from knreader.study.pack import copy_project
@@ -253,7 +233,7 @@ def notebooks(folder: Path) -> Output:
     how = f"Next: cd {folder} && papermill nbs/exp_facts.ipynb -p facts 100"
     return {"folder": str(folder), "notebooks": count}, f"Copied {count} notebooks to {folder / 'nbs'}.\n{how}"
 
-# %% ../nbs/cli.ipynb #9e33634d
+# %% ../nbs/cli.ipynb #90c68057
 def _setting_flags() -> Iterator[click.Option]:
     trained = [(reader, reader.study) for reader in map(reader_named, reader_names()) if reader.study]
     declared = defaultdict[str, dict[str, Field[Any]]](dict)  # for each setting, by its study or its reader
@@ -272,7 +252,7 @@ def _setting_flags() -> Iterator[click.Option]:
         yield click.Option([f"--{name.replace('_', '-')}"], type=kind, help=f"{first.metadata['about']}{only}.")
 
 
-class _WithSettings(click.Command):
+class _WithSettings(_Command):
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         flags = ctx.meta.setdefault("setting flags", list(_setting_flags()))
         return [*flags, *super().get_params(ctx)]
@@ -281,7 +261,6 @@ class _WithSettings(click.Command):
 @knreader.command(cls=_WithSettings)
 @_device
 @click.option("--test", is_flag=True, help="Score the test questions too. Leave this out while you tune.")
-@_prints
 def train(device: str, test: bool, **flags: Any) -> Output:
     "Train one reader under runs/. An unfinished run resumes, and a finished one is not repeated."
     from knreader.study.runs import Workspace, configure_here, record_to_json, say_if_sample
@@ -300,7 +279,6 @@ def train(device: str, test: bool, **flags: Any) -> Output:
 
 @knreader.command()
 @click.option("--published", is_flag=True, help="List the runs in results/, and not your own.")
-@_prints
 def runs(published: bool) -> Output:
     "List the finished runs, each with the command that repeats it."
     from knreader.study.runs import list_runs
@@ -311,19 +289,13 @@ def runs(published: bool) -> Output:
     rows = json.loads(found.to_json(orient="records", double_precision=15))
     return {"runs": rows}, table if rows else "No run has finished here."
 
-# %% ../nbs/cli.ipynb #29752b11
+# %% ../nbs/cli.ipynb #4115bfc4
 @knreader.command()
 @click.argument("file", type=FILE)
-@click.option(
-    "--model",
-    required=True,
-    help="fact-reader, as-reader, knreader, frequency, lm; as-rte, sliding-window, window-distance, pretrained, "
-    "open-book; or a run's path.",
-)
+@click.option("--model", required=True, help=_MODELS)
 @_kb
 @_fact_strength
 @_device
-@_prints
 def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | None, device: str) -> Output:
     "Answer the questions of a file: JSON Lines, CSV, Parquet, or in CBT's or MCTest's format."
     from knreader.answers.evaluation import evaluate as evaluate_file
@@ -336,16 +308,15 @@ def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | Non
     accuracy = f"Accuracy {found['accuracy']:.2%} on {answered:,} questions."
     return found, f"{accuracy} Its 95% interval is {low:.1%} to {high:.1%}."
 
-# %% ../nbs/cli.ipynb #c53f2799
+# %% ../nbs/cli.ipynb #5e6e3de2
 @knreader.command()
 @click.argument("plan")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
 @click.option("--workers", type=click.IntRange(1), help="Runs at a time on this machine; one a core by default.")
 @click.option("--publish", is_flag=True, help="Skip the runs in results/, and add new ones to it.")
 @_device
-@_prints
 def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, device: str) -> Output:
-    "Do the missing runs of a plan. PLAN is cpu, paper, mctest, further, openbook, or a TOML file."
+    "Do the missing runs of a plan. PLAN is cpu, paper, facts, gain, mctest, further, openbook, or a TOML file."
     from knreader.study.runs import Workspace, say_if_sample
     from knreader.study.sweeps import read_plan
     from knreader.study.sweeps import sweep as run_plan
@@ -357,13 +328,8 @@ def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, 
 
 
 @knreader.command()
-@click.option(
-    "--preset",
-    type=_one_of("cpu", "paper", "smoke"),
-    help="Whose records fill the study's tables; by default, the one with most.",
-)
+@click.option("--preset", type=_one_of(*PRESET_NAMES[1:]), help="Whose records to use; by default, the one with most.")
 @click.option("--add", "archive", type=FILE, help="First add a GPU box's results.zip to results/.")
-@_prints
 def report(preset: str | None, archive: Path | None) -> Output:
     "Rebuild figures/ from results/, with no data and no training."
     from knreader.study.report import report as rebuild
@@ -376,29 +342,24 @@ def report(preset: str | None, archive: Path | None) -> Output:
     counts = f"{found['runs']} runs of {found['configs']} configurations"
     return found, f"Rebuilt figures/ from {counts}. {len(found['missing'])} runs of the study are missing."
 
-# %% ../nbs/cli.ipynb #5b116abf
+# %% ../nbs/cli.ipynb #4b6ad52c
 @knreader.command()
 @click.option("--rounds", type=click.IntRange(1, 1000), default=5, show_default=True, help="Timings for each median.")
 @click.option("--threads", type=click.IntRange(1, 1024), help="For ours and the baselines alike.")
 @click.option("--quick", is_flag=True, help="Tiny sizes, only to see that it runs.")
 @_device
-@_prints
 def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
     "Time our encoder and our training step against plain PyTorch."
     from knreader.benchmark import bench as time_it
     from knreader.benchmark import real_workload
-    from knreader.core.settings import pick_device
     from knreader.experiments.speed import ablation_table, encoder_table, scaling_table
 
     found = time_it(None if quick else real_workload(), pick_device(device), rounds, threads, quick)
     return found, "\n\n".join(repr(table(found)) for table in (encoder_table, ablation_table, scaling_table))
 
-# %% ../nbs/cli.ipynb #0a86131e
+# %% ../nbs/cli.ipynb #f6b5d4ec
 @knreader.command()
-@click.option(
-    "-o", "--output", callback=_new_file, default="dist/knreader-pack.tar.xz", show_default=True, help="The archive."
-)
-@_prints
+@click.option("-o", "--output", callback=_new_file, default="dist/knreader-pack.tar.xz", show_default=True)
 def pack(output: Path) -> Output:
     "Pack the code, a plan and its data, for a GPU box that has only torch, numpy and safetensors."
     from knreader.study.pack import write_pack

@@ -91,13 +91,13 @@ def write_vectors(path):
 WRITERS = {"cbt": write_questions, "conceptnet": write_dump, "glove": write_vectors}
 
 DOWNLOAD = """
-import sys, dataclasses, hashlib, pathlib
+import sys, hashlib, pathlib
 from knreader.data.download import download
 from knreader.data.sources import DATA_SETS
 for name in ("cbt", "conceptnet", "glove"):
     path = pathlib.Path(sys.argv[2], DATA_SETS[name].file)
-    copies = {f"http://127.0.0.1:{sys.argv[1]}/{path.name}": hashlib.file_digest(path.open("rb"), "sha256").hexdigest()}
-    DATA_SETS[name] = dataclasses.replace(DATA_SETS[name], copies=copies)
+    url, sha256 = f"http://127.0.0.1:{sys.argv[1]}/{path.name}", hashlib.file_digest(path.open("rb"), "sha256")
+    DATA_SETS[name] = DATA_SETS[name]._replace(url=url, sha256=sha256.hexdigest(), mirror=())
     download(name)
 """
 PREPARING = {

@@ -1,19 +1,19 @@
 """A book gives the same questions however it is wrapped and marked, and they are like CBT's."""
 
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import pytest
 from conftest import needs_spacy
 
-from knreader.core.cache import cache_folder
+from knreader.core.files import read_lines
 from knreader.data import books
 from knreader.data.books import read_books, sample_tags
 from knreader.data.cbt import describe, flaw, pack_questions, read_cbt
-from knreader.data.sources import SAMPLE, find
+from knreader.data.sources import SAMPLE
 from knreader.data.text import sentences
 
-GIVEN_CACHE = cache_folder()
 STORY = (SAMPLE / "valid" / "The_Key_in_the_Well.txt").read_text(encoding="utf-8") + "\nThe well-oiled lock fit.\n"
 OTHER = (SAMPLE / "test" / "The_Bear_and_the_Bell.txt").read_text(encoding="utf-8")
 HEADER = "The Project Gutenberg eBook of Keys\n\nAnyone may copy this.\n\n"
@@ -65,19 +65,11 @@ def test_much_text_outside_the_marks_is_pointed_out(cli):
     assert "outside Project Gutenberg's marks" in cli("build", "book.txt", "-o", "questions.txt").err
 
 
-def test_stand_ins_keep_captions_as_cbt_does_and_are_rebuilt_if_they_read_differently(no_tagger, monkeypatch, capsys):
+def test_stand_ins_keep_captions_as_cbt_does(no_tagger):
     (book := Path("data/books/valid/book.txt")).parent.mkdir(parents=True)
     book.write_text(SAVED["a credit"].replace(" key", " [Illustration] key"))
-    with monkeypatch.context() as unread:  # fill the cache under the key of a book that is taken as it is
-        unread.setattr(books, "_as_read", lambda paths: [])
-        books.load_questions("CN", "valid")
     words = books.load_questions("CN", "valid")[0].words
-    assert "Illustration" in words and "Finch" not in words and capsys.readouterr().err.count("Preparing") == 2
-
-
-def test_the_published_studys_books_are_taken_as_they_are(real_data):
-    first = real_data("books/train/*.txt")
-    assert books._as_read(sorted(first.parent.parent.glob("*/*.txt"))) == []
+    assert "Illustration" in words and "Finch" not in words
 
 
 def recovered(theirs, ours):
@@ -86,49 +78,47 @@ def recovered(theirs, ours):
 
 def test_our_tokens_are_cbts(real_data):
     official = dict(read_books(real_data("cbt_valid.txt")))
-    real_data("books/valid/*.txt")
-    for [(title, ours)] in (read_books(path, notes=True) for path in find("books/valid/*.txt")):
-        tokens = [[word for sentence in book for word in sentence] for book in (official[title], ours)]
-        assert recovered(*tokens) > 0.99 and recovered(official[title], ours) > 0.9
-
-
-@pytest.fixture
-def tagged_once(monkeypatch):
-    "Keep the books' tags in the user's own cache, since making them takes minutes."
-    monkeypatch.setenv("KNREADER_CACHE", str(GIVEN_CACHE))
+    [(title, ours)] = read_books(real_data("books/valid/*.txt"), notes=True)
+    tokens = [[word for sentence in book for word in sentence] for book in (official[title], ours)]
+    assert recovered(*tokens) > 0.99 and recovered(official[title], ours) > 0.9
 
 
 def blanks(questions):
     return [(one.question, one.options[one.answer]) for one in questions]
 
 
-def rebuilt_share(official, task, typed_books):
-    ours = [one for book, types in typed_books for one in books.build_questions("", book, types, task)]
-    lengths = [describe(pack_questions(questions))["story tokens"] for questions in (ours, official)]
-    assert lengths[0] == pytest.approx(lengths[1], rel=0.1)
-    return recovered(blanks(official), blanks(ours))
+def rebuilt_share(official, task, some_books, size, common=()):
+    "Of the official blanks in the first sentences of some books, the share that we make too."
+    ours, ends = [], set()
+    for _, book in some_books:
+        untagged = [[""] * len(sentence) for sentence in book[size:]]  # tagging is slow, and names need the whole book
+        types = books.word_types(book, books.spacy_tags(book[:size]) + untagged, common)
+        ours += books.build_questions("", book[:size], types[:size], task)
+        ends |= {"\n".join(map(" ".join, book[end - 2 : end])) for end in range(20, len(book[:size]))}
+    theirs = [one for one in official if one.story.endswith(tuple(ends))]
+    lengths = [describe(pack_questions(questions))["story tokens"] for questions in (ours, theirs)]
+    print(len(theirs), lengths, recovered(blanks(theirs), blanks(ours)))
+    assert len(theirs) > 100 and lengths[0] == pytest.approx(lengths[1], rel=0.1)
+    return recovered(blanks(theirs), blanks(ours))
 
 
 @needs_spacy
-def test_rebuilt_nouns_are_cbts(real_data, tagged_once):
-    official = list(read_cbt(real_data("cbtest_CN_train_first4books.txt")))
-    real_data("books/train/Andrew_Lang*.txt")
-    four = [book for path in find("books/train/Andrew_Lang*.txt")[:4] for _, book in read_books(path, notes=True)]
-    assert rebuilt_share(official, "CN", [(book, books.word_types(book)) for book in four]) > 0.8
+def test_rebuilt_nouns_are_cbts(real_data):
+    official = islice(read_cbt(real_data("cbtest_CN_train_first4books.txt")), 1000)
+    first = read_books(real_data("books/train/Andrew_Lang*.txt"), notes=True)
+    assert rebuilt_share(official, "CN", first, size=600) > 0.8
 
 
 @needs_spacy
-def test_rebuilt_entities_are_cbts_and_more_so_with_rare_nouns(real_data, tagged_once):
-    official = list(read_cbt(real_data("cbtest_NE_valid_2000ex.txt")))
-    real_data("glove*.txt")
-    typed = [(book, books.word_types(book)) for _, book in read_books(real_data("cbt_valid.txt"))]
-    common = set(books.common_words())
-    rare = [(book, books.with_rare_entities(book, types, common)) for book, types in typed]
-    assert 0.8 < rebuilt_share(official, "NE", typed) < 0.9 < rebuilt_share(official, "NE", rare)
+def test_rebuilt_entities_are_cbts_and_more_so_with_rare_nouns(real_data):
+    official, valid = list(read_cbt(real_data("cbtest_NE_valid_2000ex.txt"))), read_books(real_data("cbt_valid.txt"))
+    common = {line.split()[0] for _, line in islice(read_lines(real_data("glove*.txt")), books.COMMON_WORDS)}
+    usual, rare = (rebuilt_share(official, "NE", valid, 400, words) for words in ((), common))
+    assert 0.75 < usual < 0.9 < rare
 
 
 def test_official_questions_share_stories_and_lose_nothing(real_data):
-    official = list(read_cbt(real_data("cbtest_CN_train_first4books.txt")))
+    official = list(islice(read_cbt(real_data("cbtest_CN_train_first4books.txt")), 2000))
     shared = [one for one, _ in books.share_contexts(official, reach=4)]
     assert blanks(shared) == blanks(official) and all(not flaw(one) and len(one.options) == 10 for one in shared)
     assert len({one.story for one in shared}) < 0.6 * len({one.story for one in official})

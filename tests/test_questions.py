@@ -15,6 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from knreader.api import evaluate
+from knreader.cloze import prepare
+from knreader.cloze.dataset import configure
 from knreader.data.cbt import read_cbt
 from knreader.data.question_files import read_questions
 from knreader.data.sources import SAMPLE
@@ -108,6 +110,19 @@ def test_mctest_under_any_name_keeps_its_letters():
     assert [own["ABCD".index(one)] for own, one in zip(options, found["predictions"], strict=True)] == [
         row["prediction"] for row in found["rows"]
     ]
+
+
+def test_many_own_questions_are_prepared_once_for_all_seeds(cli, monkeypatch):
+    assert cli("build", SAMPLE / "valid" / "The_Key_in_the_Well.txt", "-o", "mine.txt").status == 0
+
+    def fingerprint(**settings):
+        return prepare.prepare(configure("smoke", questions="mine.txt", **settings)).fingerprint
+
+    usual, rewired = fingerprint(), fingerprint(control="rewired")
+    monkeypatch.setattr(prepare, "_MANY", 1)
+    assert fingerprint() == usual != rewired == fingerprint(control="rewired")
+    monkeypatch.delattr(prepare, "own_split")
+    assert fingerprint(seed=2) == usual
 
 
 def test_openbookqa_has_its_published_size(real_data):

@@ -6,7 +6,7 @@
 __all__ = ['INTERACTIONS', 'POOLINGS', 'PRESETS', 'SPARE', 'HIDDEN', 'Config', 'configure', 'Split', 'borrowed', 'training_order',
            'Dataset', 'Vocabulary', 'relation_word', 'phrases', 'word_counts', 'training_vocabulary']
 
-# %% ../../nbs/cloze/01_dataset.ipynb #fa78aae9
+# %% ../../nbs/cloze/01_dataset.ipynb #1b91c608
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core.cache import Array, Arrays, checksum, from_array, group, nest, to_array
+from ..core.cache import Array, Arrays, InArrays, checksum, from_array, group, nest, to_array
 from ..core.files import InputError
 from ..core.readers import reader_named, settings_for
 from ..core.settings import Settings, checked, setting
@@ -26,7 +26,7 @@ from ..data.text import BLANK, Vectors
 from ..knowledge.facts import SOURCES, Facts, collect, relation_key
 from ..knowledge.retrieval import lenders
 
-# %% ../../nbs/cloze/01_dataset.ipynb #714f7a14
+# %% ../../nbs/cloze/01_dataset.ipynb #49c9b25e
 INTERACTIONS = ("ctx-ctx", "kn-ctx", "ctx-kn", "kn-kn")
 POOLINGS = ("logits", "probabilities", "normalised", "normalised-story")
 
@@ -46,9 +46,7 @@ class Config(Settings):
         ",".join(INTERACTIONS), "The terms of Eq. 13 to use, between commas", *INTERACTIONS, several=True
     )
     start: str = setting("sum", "Eq. 13 starts as the sum of its terms, or as their mean", "sum", "mean")
-    control: str = setting(
-        "none", "Spoil the facts, to see what they were worth", "none", "rewired", "borrowed", "exchanged"
-    )
+    control: str = setting("none", "Spoil the facts, to see their worth", "none", "rewired", "borrowed", "exchanged")
 
     # Additions of our own
     matching: str = setting("none", "Tell each mention how its words match the question's", "none", "features")
@@ -74,9 +72,7 @@ class Config(Settings):
     budget: int = setting(2_000_000, "Training questions to see, at most", within=(1, 10**10))
     validate_every: int = setting(64_000, "Training questions between validations", within=(1, 10**10))
     patience: int = setting(5, "Stop after this many validations with no gain; 0 never does", within=(0, 1000))
-    precision: str = setting(
-        "auto", "Of products in training; auto is bf16 if the device has it", "auto", "fp32", "bf16"
-    )
+    precision: str = setting("auto", "Of training's products; auto is bf16 on a device with it", "auto", "fp32", "bf16")
 
     # For single experiments
     unknown: str = setting("none", "Words that get random vectors, as a user's own terms do", "none", "candidates")
@@ -124,9 +120,9 @@ def configure(preset: str = "auto", **settings: Any) -> Config:
         raise InputError("weighting learned and pooling normalised-story are only for readers with no facts")
     return config
 
-# %% ../../nbs/cloze/01_dataset.ipynb #fa12032a
+# %% ../../nbs/cloze/01_dataset.ipynb #087cba5f
 @dataclass(frozen=True)
-class Split:
+class Split(InArrays):
     "Questions, and the facts retrieved for each."
 
     questions: PackedQuestions
@@ -160,7 +156,7 @@ def training_order(story: Array, seed: int, epoch: int) -> Array:
     order: Array = np.random.default_rng([seed, epoch]).permutation(shared.max() + 1)[shared].argsort(kind="stable")
     return order
 
-# %% ../../nbs/cloze/01_dataset.ipynb #75fd0993
+# %% ../../nbs/cloze/01_dataset.ipynb #55204c7b
 @dataclass(frozen=True)
 class Dataset:
     "Training, validation and test questions, ready for a reader."
@@ -184,23 +180,13 @@ class Dataset:
     def to_arrays(self) -> Arrays:
         "For `save_arrays`."
         about = [self.kinds, self.origins, self.departures] if self.departures else [self.kinds, self.origins]
-        parts = {"vectors": self.vectors.to_arrays(), "about": {"json": to_array(about)}}
-        for name, split in self.splits.items():
-            parts[name] = {"memory": split.memory}
-            parts |= {f"{name}/questions": split.questions.to_arrays(), f"{name}/facts": split.facts.to_arrays()}
-        return nest(parts)
+        splits = {name: split.to_arrays() for name, split in self.splits.items()}
+        return nest(splits | {"vectors": self.vectors.to_arrays(), "about": {"json": to_array(about)}})
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
         "The inverse of `to_arrays`."
-        splits = {
-            name: Split(
-                PackedQuestions.from_arrays(group(arrays, f"{name}/questions")),
-                Facts.from_arrays(group(arrays, f"{name}/facts")),
-                arrays[f"{name}/memory"],
-            )
-            for name in SPLITS
-        }
+        splits = {name: Split.from_arrays(group(arrays, name)) for name in SPLITS}
         return cls(splits, Vectors.from_arrays(group(arrays, "vectors")), *from_array(arrays["about/json"]))
 
 # %% ../../nbs/cloze/01_dataset.ipynb #c7705040

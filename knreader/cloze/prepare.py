@@ -6,11 +6,11 @@
 __all__ = ['retrieved', 'with_facts', 'provenance', 'ruled_out', 'prepare', 'packed', 'unpacked', 'with_phrases_joined',
            'own_split', 'thinned', 'with_unknown_words', 'planted']
 
-# %% ../../nbs/cloze/02_prepare.ipynb #55060b11
+# %% ../../nbs/cloze/02_prepare.ipynb #672bdd8d
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache, reduce
+from functools import lru_cache, reduce
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..core.readers import BLANKS, Fact, Question
 from ..data.books import load_questions
 from ..data.cbt import PackedQuestions, flaw, from_tokens, join_questions, pack_questions
 from ..data.question_files import own_provenance, own_splits
-from ..data.sources import SPLITS, Source, at_hand, fact_source, overall, question_source, resolve, vector_source
+from ..data.sources import SPLITS, Source, at_hand, fact_source, overall, resolve, source_of, vector_source
 from ..data.text import BLANK, NO_VECTORS, Sentence, is_stop_word, lemma, load_vectors, sentences, tokenize
 from ..knowledge.facts import Facts, collect, listed, relation_key, select
 from knreader.knowledge.retrieval import (
@@ -51,7 +51,7 @@ def retrieved(questions: PackedQuestions, table: Facts, config: Config, whole: b
     memory, _, _ = retrieve(questions, facts, config.facts, config.retrieval, own=whole)
     return Split(questions, facts, memory).compact()
 
-# %% ../../nbs/cloze/02_prepare.ipynb #f8688af6
+# %% ../../nbs/cloze/02_prepare.ipynb #8ab30c75
 def with_facts(
     questions: PackedQuestions, table: Path | Facts | None, config: Config, keep: bool = True, whole: bool = False
 ) -> Split:
@@ -66,9 +66,8 @@ def with_facts(
     if keep and isinstance(table, Path):
         spoiling = "none" if config.control == "borrowed" else config.control
         settings = whole, config.source, config.facts, config.retrieval, spoiling
-        arrays = cached(
-            "memories", digest(version("simplemma"), checksum(questions.to_arrays()), table, settings), make
-        )
+        key = digest(version("simplemma"), checksum(questions.to_arrays()), table, settings)
+        arrays = cached("memories", key, make)
     else:
         arrays = make()
     memory = arrays["memory"]
@@ -81,7 +80,7 @@ def with_facts(
         memory = borrow(memory, questions.book)
     return Split(questions, Facts.from_arrays(arrays), memory)
 
-# %% ../../nbs/cloze/02_prepare.ipynb #8b7481cb
+# %% ../../nbs/cloze/02_prepare.ipynb #3915529d
 def _tasks(config: Config) -> list[str]:
     return ["CN", "NE"] if config.task == "both" else [config.task]
 
@@ -92,12 +91,12 @@ def _sources(config: Config) -> dict[str, list[Source]]:
         found = {"vectors": [at_hand(vector_source, config.data)]}
     else:
         data = resolve(config.data)
-        found = {name: [question_source(task, name, data) for task in _tasks(config)] for name in SPLITS}
+        found = {name: [source_of(task, name, data) for task in _tasks(config)] for name in SPLITS}
         found["vectors"] = [vector_source(data)]
     if config.facts and config.kb:
         found["facts"] = [Source("own", (Path(config.kb).expanduser(),))]
     elif config.facts and not config.questions:
-        found["facts"] = [fact_source(resolve(config.data))]
+        found["facts"] = [fact_source(data)]
     elif config.facts and not any(one.facts for one in own_splits(config.questions)["train"]):
         found["facts"] = [at_hand(fact_source, config.data)]  # questions that bring facts get none from ConceptNet
     return found
@@ -118,15 +117,10 @@ def provenance(config: Config) -> tuple[dict[str, str], dict[str, str]]:
         origins["train"] = digest(origins["train"], "shared contexts")
     return kinds, origins
 
-# %% ../../nbs/cloze/02_prepare.ipynb #d9bdaf7e
-def _departures(config: Config) -> dict[str, int]:
+# %% ../../nbs/cloze/02_prepare.ipynb #6b71dfb2
+def _departures(config: Config, train: Sequence[Source]) -> dict[str, int]:
     "How the training questions differ from what was asked for. Only those that are read from a file can."
-    if config.questions:
-        return {"reach": 1} if config.reach > 1 else {}
-    if not _trains_on_cbt(config):
-        return {}
-    loaded = [load_questions(task, "train", resolve(config.data), config.reach)[1] for task in _tasks(config)]
-    found = {"reach": max(one.reach for one in loaded), "skipped": sum(one.skipped for one in loaded)}
+    found = {"reach": max(one.reach for one in train), "skipped": sum(one.skipped for one in train)}
     asked = {"reach": config.reach, "skipped": 0}
     return {name: value for name, value in found.items() if value != asked[name]}
 
@@ -137,13 +131,27 @@ def ruled_out(config: Config) -> str:
         return f"entities {config.entities} needs training questions that are built from books, not read from a file"
     return ""
 
-# %% ../../nbs/cloze/02_prepare.ipynb #a31911bf
-def _split(config: Config, name: str, table: Path | None) -> Split:
-    if config.questions:
-        return own_split(own_splits(config.questions)[name], table, config, whole=bool(config.kb))
-    data = resolve(config.data)
-    each = [load_questions(task, name, data, config.reach, config.entities)[0] for task in _tasks(config)]
-    return with_facts(reduce(join_questions, each), table, config, keep=data != "sample", whole=bool(config.kb))
+# %% ../../nbs/cloze/02_prepare.ipynb #118c2b25
+_MANY = 1000  # questions; fewer are prepared in seconds
+
+
+def _split(config: Config, name: str, table: Path | None) -> tuple[Split, Sequence[Source]]:
+    "One split, and how its questions were read."
+    whole = bool(config.kb)
+    if not config.questions:
+        data = resolve(config.data)
+        loaded = [load_questions(task, name, data, config.reach, config.entities) for task in _tasks(config)]
+        each, sources = zip(*loaded, strict=True)
+        return with_facts(reduce(join_questions, each), table, config, keep=data != "sample", whole=whole), sources
+    questions = own_splits(config.questions)[name]
+
+    def make() -> Arrays:
+        return own_split(questions, table, config, whole).to_arrays()
+
+    settings = whole, config.source, config.facts, config.retrieval, config.control
+    key = digest(1, version("nltk"), version("simplemma"), own_provenance(config.questions), name, table, settings)
+    arrays = cached("splits", key, make) if len(questions) >= _MANY else make()
+    return Split.from_arrays(arrays), [Source("own", ())]
 
 
 def prepare(config: Config) -> Dataset:
@@ -154,7 +162,9 @@ def prepare(config: Config) -> Dataset:
     table = sources["facts"][0].paths[0] if "facts" in sources else None
     if config.questions and table and sources["facts"][0].kind == "sample":
         say("Using the sample's few facts. Give your own as `kb`, or run `knreader data download conceptnet`.")
-    splits = {name: _split(config, name, table) for name in SPLITS}
+    splits, as_read = {}, {}
+    for name in SPLITS:
+        splits[name], as_read[name] = _split(config, name, table)
 
     if config.planted:
         splits = {name: planted(split, config.planted, config.control != "none") for name, split in splits.items()}
@@ -165,7 +175,8 @@ def prepare(config: Config) -> Dataset:
 
     glove = sources["vectors"][0].paths
     vectors = load_vectors(glove[0]) if glove else NO_VECTORS
-    return Dataset(splits, vectors.only(word_counts(splits["train"])), *provenance(config), _departures(config))
+    known = vectors.only(word_counts(splits["train"]))
+    return Dataset(splits, known, *provenance(config), _departures(config, as_read["train"]))
 
 # %% ../../nbs/cloze/02_prepare.ipynb #eb4b6650
 @lru_cache(maxsize=16)  # several questions in a row often share a story
@@ -242,16 +253,14 @@ def with_phrases_joined(split: Split) -> Split:
     each = [[joined_fact(split.facts[row], own) for row in rows if row >= 0] for rows, own in memories]
     return Split(split.questions, *_tabled(each))
 
-# %% ../../nbs/cloze/02_prepare.ipynb #7f412537
+# %% ../../nbs/cloze/02_prepare.ipynb #9f0ecaa0
 def own_split(questions: Sequence[Question], table: Path | Facts | None, config: Config, whole: bool) -> Split:
     "A user's questions, with their own facts and those retrieved from a table."
     split = with_facts(packed(questions), table, config, keep=False, whole=whole)
     if config.facts and any(question.facts for question in questions):
         facts, memory = _tabled([own_facts(question) for question in questions])
         if config.control == "exchanged":
-            raise InputError(
-                "the control exchanged needs a table of facts; for questions' own, use rewired or borrowed"
-            )
+            raise InputError("the control exchanged needs a table of facts; for these, use rewired or borrowed")
         if config.control == "rewired":
             used = memory >= 0
             facts = rewire(facts.take(memory[used]))
@@ -267,19 +276,16 @@ def thinned(split: Split, share: float, seed: int) -> Split:
     rows = np.sort(training_order(split.questions.story, seed, 0)[: max(1, round(share * len(split)))])
     return Split(split.questions.take(rows), split.facts, split.memory[rows])
 
-# %% ../../nbs/cloze/02_prepare.ipynb #032af13b
-_lemma = cache(lemma)
-
-
+# %% ../../nbs/cloze/02_prepare.ipynb #c7d80c47
 def _hide(word: str) -> str:
-    return word + HIDDEN + _lemma(word)
+    return word + HIDDEN + lemma(word)
 
 
 def _hidden_text(asked: PackedQuestions, group: Array, hidden: list[set[str]]) -> PackedQuestions:
     "The questions over a new stream, with a copy of the story for each group."
     words_of = defaultdict[str, list[int]](list)
     for number, word in enumerate(asked.words):
-        words_of[_lemma(word)].append(number)
+        words_of[lemma(word)].append(number)
     size = len(asked.words)  # the hidden spellings follow the plain ones
     story, question = asked.story.copy(), asked.question.copy()
     spelling, parts, end = np.arange(size, dtype=np.int32), [], 0
@@ -297,10 +303,10 @@ def _hidden_text(asked: PackedQuestions, group: Array, hidden: list[set[str]]) -
     asked = replace(asked, words=[*asked.words, *map(_hide, asked.words)], tokens=np.concatenate(parts))
     return replace(asked, story=story, question=question, candidates=candidates)
 
-# %% ../../nbs/cloze/02_prepare.ipynb #599e7716
+# %% ../../nbs/cloze/02_prepare.ipynb #f11f564b
 def _hidden_facts(split: Split, hidden: list[set[str]]) -> tuple[Facts, Array]:
     facts = list(split.facts)
-    held = [frozenset(map(_lemma, f"{fact.subject} {fact.object}".split())) for fact in facts]
+    held = [frozenset(map(lemma, f"{fact.subject} {fact.object}".split())) for fact in facts]
     copies: dict[tuple[int, frozenset[str]], int] = defaultdict(count().__next__)
     memory = split.memory.copy()
     for places, lemmas in zip(memory, hidden, strict=True):
@@ -314,7 +320,7 @@ def with_unknown_words(split: Split) -> Split:
     stories, group = np.unique(asked.story, axis=0, return_inverse=True)
     hidden = [set[str]() for _ in stories]
     for number, candidates in zip(group, asked.candidates, strict=True):
-        hidden[number].update(map(_lemma, asked.spelled(candidates)))
+        hidden[number].update(map(lemma, asked.spelled(candidates)))
     return Split(_hidden_text(asked, group, hidden), *_hidden_facts(split, [hidden[number] for number in group]))
 
 # %% ../../nbs/cloze/02_prepare.ipynb #3b78252e

@@ -6,9 +6,8 @@
 __all__ = ['LETTERS', 'MAX_STORY', 'MAX_QUESTION', 'LABELS', 'cells_of', 'answer_file', 'mctest_questions', 'by_story',
            'read_scores', 'Selection', 'read_wikiqa', 'read_snli', 'gold_facts']
 
-# %% ../../nbs/data/06_mctest.ipynb #8ba37b47
+# %% ../../nbs/data/06_mctest.ipynb #d5e04c74
 import csv
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from ..core.cache import Array
-from ..core.files import InputError, read_lines, read_text
+from ..core.files import InputError, json_values, read_lines, read_text
 from ..core.readers import Question
 from .text import as_seen, plain
 
@@ -38,7 +37,7 @@ def cells_of(line: str) -> list[str]:
         cells.pop()
     return [cell.strip() for cell in cells]
 
-# %% ../../nbs/data/06_mctest.ipynb #f2d40f1e
+# %% ../../nbs/data/06_mctest.ipynb #0da79647
 LETTERS = "ABCD"
 MAX_STORY, MAX_QUESTION = 100_000, 100  # words; the second is for an option too
 _NEEDS = re.compile(r"(?:(one|multiple)\s*:\s*)?(.*)", re.I | re.S)
@@ -47,9 +46,7 @@ _NEEDS = re.compile(r"(?:(one|multiple)\s*:\s*)?(.*)", re.I | re.S)
 def _questions(place: str, cells: list[str]) -> list[Question]:
     "The questions of one row."
     if len(cells) < 8 or len(cells) % 5 != 3:
-        raise InputError(
-            f"{place}: expected a name, notes, a story and five cells for each question, not {len(cells)} cells"
-        )
+        raise InputError(f"{place}: expected a name, notes, a story and five cells a question, not {len(cells)} cells")
     texts = [plain(re.sub(r"\\(newline|tab)", " ", as_seen(cell), flags=re.I)) for cell in cells]
     for column, text in enumerate(texts[2:], 3):
         limit = MAX_STORY if column == 3 else MAX_QUESTION
@@ -65,9 +62,8 @@ def _questions(place: str, cells: list[str]) -> list[Question]:
         if not question:
             raise InputError(f"{place}: cell {start + 1} holds no question")
         options = tuple(texts[start + 1 : start + 5])
-        questions.append(
-            Question(f"{name}.{number}", story, question, options, place=place, source=name, needs=needs.lower())
-        )
+        one = Question(f"{name}.{number}", story, question, options, place=place, source=name, needs=needs.lower())
+        questions.append(one)
     return questions
 
 
@@ -177,32 +173,31 @@ def read_wikiqa(path: Path) -> list[Selection]:
         raise InputError(f"{path}: expected the columns QuestionID, Question, Sentence and Label, and rows under them")
     return list(found.values())
 
-# %% ../../nbs/data/06_mctest.ipynb #3600ef7e
+# %% ../../nbs/data/06_mctest.ipynb #54eda755
 LABELS = ("entailment", "neutral", "contradiction")
+
+
+def _texts(path: Path, *names: str) -> Iterator[tuple[str, list[str]]]:
+    "The place of each object in a file of JSON Lines, and some of its values."
+    for place, row in json_values(path, read_lines(path)):
+        if not isinstance(row, dict) or any(row.get(name) is None for name in names):
+            raise InputError(f"{place}: expected an object with {', '.join(names)}")
+        yield place, [str(row[name]).strip() for name in names]
 
 
 def read_snli(path: Path) -> list[tuple[str, str, int]]:
     "The premise, the hypothesis and the label's number of each pair that has a label."
     pairs = []
-    for number, line in read_lines(path):
-        try:
-            row = json.loads(line)
-            if (label := row["gold_label"].lower()) != "-":
-                pairs.append((row["sentence1"].strip(), row["sentence2"].strip(), LABELS.index(label)))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{path}, line {number}: expected JSON with sentence1, sentence2 and gold_label") from None
+    for place, (premise, hypothesis, label) in _texts(path, "sentence1", "sentence2", "gold_label"):
+        if label.lower() in LABELS:
+            pairs.append((premise, hypothesis, LABELS.index(label.lower())))
+        elif label != "-":
+            raise InputError(f"{place}: the label must be one of {', '.join(LABELS)}, not {label!r}")
     if not pairs:
         raise InputError(f"{path}: the file holds no labelled pairs")
     return pairs
 
-# %% ../../nbs/data/06_mctest.ipynb #2efa1432
+# %% ../../nbs/data/06_mctest.ipynb #e01a3359
 def gold_facts(path: Path) -> dict[str, str]:
     "The gold fact of each question, by its id."
-    facts = {}
-    for number, line in read_lines(path):
-        try:
-            row = json.loads(line)
-            facts[str(row["id"])] = plain(row["fact1"])
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path}, line {number}: expected a JSON object with an id and a fact1") from None
-    return facts
+    return {name: plain(fact) for _, (name, fact) in _texts(path, "id", "fact1")}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rows', 'Format', 'format_of', 'read_questions', 'own_sources', 'own_splits', 'own_provenance', 'saved_questions']
 
-# %% ../../nbs/data/08_question_files.ipynb #32e8580d
+# %% ../../nbs/data/08_question_files.ipynb #e511aee3
 import csv
 import json
 import os
@@ -19,38 +19,33 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.cache import digest
-from ..core.files import MAX_TEXT, InputError, open_text, read_lines, write_text
+from ..core.files import MAX_TEXT, InputError, json_values, open_text, read_lines, write_text
 from ..core.readers import Provenance, Question
 from .cbt import read_cbt
 from .mctest import answer_file, mctest_questions
 from .question_rows import COLUMNS, column_key, option_columns, questions_from_rows, split_named
 from .sources import SPLITS, Source, overall, split_source
 
-# %% ../../nbs/data/08_question_files.ipynb #73d65ec0
+# %% ../../nbs/data/08_question_files.ipynb #576f2e0c
 Rows = Iterator[tuple[str, Any]]
 _FENCE = "```"  # ends text that was copied from Markdown
 
 
-def _json_rows(path: Path, start: int, whole: bool) -> Rows:
+def _json_rows(path: Path, start: int) -> Rows:
     lines = ((number, line) for number, line in read_lines(path) if number >= start and line.strip() != _FENCE)
-    for number, text in [(start, "".join(line for _, line in lines))] if whole else lines:
-        try:
-            value = json.loads(text)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise InputError(f"{path}, line {number}: not valid JSON: {getattr(error, 'msg', error)}") from None
+    for place, value in json_values(path, lines):
         if isinstance(value, list):
             yield from ((f"{path}, question {n}", row) for n, row in enumerate(value, 1))
         else:
-            yield f"{path}, line {number}", value
+            yield place, value
 
 
 def _csv_rows(path: Path, start: int, separator: str, quoted: bool = True) -> Rows:
     csv.field_size_limit(MAX_TEXT)  # a story is longer than the 128 kB that it allows a cell
     with open_text(path) as file:
         lines = islice(file, start - 1, None)
-        table = csv.reader(
-            lines, delimiter=separator, skipinitialspace=True, strict=True, quotechar='"' if quoted else None
-        )
+        quote = '"' if quoted else None
+        table = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True, quotechar=quote)
         header = next(table)
         keys = list(map(column_key, header))
         for name in COLUMNS:
@@ -59,9 +54,7 @@ def _csv_rows(path: Path, start: int, separator: str, quoted: bool = True) -> Ro
         place = f"{path}, line {start + 1}"
         for cells in table:
             if "".join(cells[len(header) :]).strip():
-                raise InputError(
-                    f"{place}: {len(cells)} cells under {len(header)} columns; quote a cell that holds {separator!r}"
-                )
+                raise InputError(f"{place}: {len(cells)} cells under {len(header)} columns; quote any {separator!r}")
             if "".join(cells).strip() and cells not in (header, [_FENCE]):
                 yield place, dict(zip(header, cells, strict=False))
             place = f"{path}, line {start + table.line_num}"
@@ -91,7 +84,7 @@ def _parquet_rows(path: Path) -> Rows:
     except (ValueError, OSError):
         raise InputError(f"{path}: this Parquet file is damaged or cut off") from None
 
-# %% ../../nbs/data/08_question_files.ipynb #d4f87901
+# %% ../../nbs/data/08_question_files.ipynb #8a96e976
 class Format(NamedTuple):
     "How a file is laid out."
 
@@ -122,10 +115,8 @@ def format_of(path: Path) -> Format:
     if re.match(r"\s*1\s", top[0][1]) and top[0][1].strip().count("\t") < 7:
         return Format("cbt")
     for number, line in top:
-        if line.strip() in ("[", "{", "[{") or re.match(r"\s*\[\s*\{", line):
+        if re.match(r"\s*(\[\s*$|\[?\s*\{)", line):
             return Format("json", number)
-        if line.lstrip().startswith("{"):
-            return Format("json lines", number)
         if separator := _header_separator(line):
             return Format("csv", number, separator)
     if any(line.count(separator) >= 6 for _, line in top for separator in "\t,;|"):
@@ -150,7 +141,7 @@ def read_questions(given: Any) -> list[Question]:
         return mctest_questions(path)
     if name == "csv":
         return questions_from_rows(_table_rows(path, start, separator), str(path))
-    rows = _parquet_rows(path) if name == "parquet" else _json_rows(path, start, whole=name == "json")
+    rows = _parquet_rows(path) if name == "parquet" else _json_rows(path, start)
     return questions_from_rows(rows, str(path))
 
 # %% ../../nbs/data/08_question_files.ipynb #442aeb3a
@@ -170,15 +161,7 @@ def own_sources(given: str) -> dict[str, Source]:
         raise InputError(f"{path}: no file here has train in its name")
     return {split: Source("own", tuple(paths)) for split, paths in files.items()}
 
-# %% ../../nbs/data/08_question_files.ipynb #593b49a8
-def _hold_out(questions: list[Question]) -> tuple[list[Question], list[Question]]:
-    stories = [one.story or one.question for one in questions]
-    distinct = list(dict.fromkeys(stories))
-    held = set(distinct[-max(1, len(distinct) // 10) :])
-    kept = [one for one, story in zip(questions, stories, strict=True) if story not in held]
-    return kept, [one for one, story in zip(questions, stories, strict=True) if story in held]
-
-
+# %% ../../nbs/data/08_question_files.ipynb #efab8ab5
 @lru_cache(maxsize=2)
 def _dealt(given: str, content: str) -> dict[str, list[Question]]:
     splits: dict[str, list[Question]] = {split: [] for split in SPLITS}
@@ -189,7 +172,10 @@ def _dealt(given: str, content: str) -> dict[str, list[Question]]:
             splits[split or question.split or "train"].append(question)
     for split in ("test", "valid"):
         if not splits[split]:
-            splits["train"], splits[split] = _hold_out(splits["train"])
+            stories = list(dict.fromkeys(one.story or one.question for one in splits["train"]))
+            held = set(stories[-max(1, len(stories) // 10) :])
+            splits[split] = [one for one in splits["train"] if (one.story or one.question) in held]
+            splits["train"] = [one for one in splits["train"] if (one.story or one.question) not in held]
     if not splits["train"]:
         raise InputError(f"{given}: too few stories; training, validation and test need at least one each")
     return splits

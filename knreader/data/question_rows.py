@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'column_key', 'option_columns', 'split_named', 'questions_from_rows']
 
-# %% ../../nbs/data/07_question_rows.ipynb #f2afc1dd
+# %% ../../nbs/data/07_question_rows.ipynb #8a4922a4
 import ast
 import math
 import re
@@ -21,9 +21,10 @@ from ..core.files import InputError
 from ..core.readers import Fact, Question
 from .cbt import MAX_CANDIDATES
 from .mctest import MAX_STORY
+from .sources import SPLITS
 from .text import as_seen, plain
 
-# %% ../../nbs/data/07_question_rows.ipynb #b8ac216d
+# %% ../../nbs/data/07_question_rows.ipynb #4e8bc4d5
 COLUMNS = {
     "question": ("question", "questionstem", "stem", "query", "prompt"),
     "options": ("options", "choices", "candidates", "endings", "alternatives"),
@@ -37,9 +38,7 @@ COLUMNS = {
     "split": ("split",),
 }
 _ONE_OPTION = re.compile(r"(?:option|choice|candidate|answer|ending)(\d+|[a-z])")
-_SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
-    ["valid", "validation", "val", "dev"], "valid"
-)
+_SPLITS = {"training": "train", "validation": "valid", "val": "valid", "dev": "valid"} | {name: name for name in SPLITS}
 
 
 def column_key(name: object) -> str:
@@ -147,7 +146,7 @@ def _fact(value: Any) -> Fact:
         raise InputError(f"a fact is a sentence, or a subject, a relation and an object, not {cells}")
     return Fact(cells[0], cells[1], cells[2])
 
-# %% ../../nbs/data/07_question_rows.ipynb #600fcf46
+# %% ../../nbs/data/07_question_rows.ipynb #7d6916eb
 def _by_name(answer: str, options: list[str], labels: list[str]) -> int | None:
     if answer.upper() in labels[: len(options)]:
         return labels.index(answer.upper())
@@ -184,9 +183,7 @@ def _first_number(rows: list[dict[str, Any]], where: str) -> int | None:
         return 1
     if from_zero:
         return 0
-    raise InputError(
-        f"{where}: the answers may count the options from 0 or from 1; give each as its text or its letter"
-    )
+    raise InputError(f"{where}: the answers may count the options from 0 or from 1; give each as its text or letter")
 
 
 def _answer(row: dict[str, Any], first: int | None) -> int:
@@ -197,7 +194,7 @@ def _answer(row: dict[str, Any], first: int | None) -> int:
         raise InputError(f"{row['place']}: the answer {row['answer']!r} is not among the options")
     return found
 
-# %% ../../nbs/data/07_question_rows.ipynb #bc8522b4
+# %% ../../nbs/data/07_question_rows.ipynb #6209a6f4
 _MOST_QUESTION_WORDS = 1000  # CBT's longest question has about 200 tokens
 
 
@@ -231,10 +228,8 @@ def _checked(row: Any) -> dict[str, Any]:
     found["facts"] = tuple(_fact(one) for one in _listed(found.get("facts", [])) if not _is_empty(one))
     if "answer" in found:
         found["answer"] = _text(found["answer"])
-    if not 2 <= len(found["options"]) <= MAX_CANDIDATES:
-        raise InputError(
-            f"give from 2 to {MAX_CANDIDATES} options, as a list or between bars, not {len(found['options'])}"
-        )
+    if not 2 <= (count := len(found["options"])) <= MAX_CANDIDATES:
+        raise InputError(f"give from 2 to {MAX_CANDIDATES} options, as a list or between bars, not {count}")
     _drop_repeated_wrong_options(found)
     [(repeated, times)] = Counter(found["options"]).most_common(1)
     if times > 1:

@@ -8,11 +8,12 @@ __all__ = ['Sentence', 'BLANK', 'WRAPPED_AT_HYPHEN', 'ABBREVIATIONS', 'BRACKETS'
            'sentences', 'written', 'unlabelled', 'remember_lemmas', 'lemma', 'is_stop_word', 'other_numbers', 'Vectors',
            'read_vectors', 'load_vectors']
 
-# %% ../../nbs/data/01_text.ipynb #53fc64d9
+# %% ../../nbs/data/01_text.ipynb #62cec288
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import takewhile, zip_longest
 from pathlib import Path
 from string import ascii_lowercase
@@ -20,7 +21,7 @@ from typing import Self
 
 import numpy as np
 
-from ..core.cache import Array, Arrays, cached, digest, from_array, to_array
+from ..core.cache import Array, InArrays, cached, digest
 from ..core.files import InputError, read_lines
 
 Sentence = tuple[str, ...]
@@ -186,7 +187,7 @@ def unlabelled(options: Sequence[str]) -> list[str]:
         return list(options)
     return [option[label.end() :] for option, label in zip(options, found, strict=True)]
 
-# %% ../../nbs/data/01_text.ipynb #6f97eea8
+# %% ../../nbs/data/01_text.ipynb #19c9b7a3
 STOP_WORDS = frozenset(
     """a about above after again against all also am an and any are as at be because been before being below between
     both but by ca can could did do does down during each few for from further had has have he her here hers herself
@@ -204,6 +205,7 @@ def remember_lemmas(lemmas: dict[str, str]) -> None:
     _remembered.update(lemmas)
 
 
+@lru_cache(maxsize=500_000)
 def lemma(word: str) -> str:
     "The dictionary form of a word, in lower case."
     if word.lower() in _remembered:
@@ -230,9 +232,9 @@ def other_numbers(word: str) -> set[str]:
         return set()
     return {f"{word}s", f"{word}es", word.removesuffix("s"), word.removesuffix("es")} - {word}
 
-# %% ../../nbs/data/01_text.ipynb #3c8ad835
+# %% ../../nbs/data/01_text.ipynb #1e71b3f9
 @dataclass(frozen=True)
-class Vectors:
+class Vectors(InArrays):
     "A vector for each of some lower-case words."
 
     words: list[str]
@@ -243,19 +245,10 @@ class Vectors:
         rows = [row for row, word in enumerate(self.words) if word in wanted]
         return type(self)([self.words[row] for row in rows], self.matrix[rows])
 
-    def to_arrays(self) -> Arrays:
-        "For `save_arrays`."
-        return {"words": to_array(self.words), "matrix": self.matrix}
-
-    @classmethod
-    def from_arrays(cls, arrays: Arrays) -> Self:
-        "The inverse of `to_arrays`."
-        return cls(from_array(arrays["words"]), arrays["matrix"])
-
 
 NO_VECTORS = Vectors([], np.zeros((0, 0), dtype=np.float16))
 
-# %% ../../nbs/data/01_text.ipynb #4055e2ff
+# %% ../../nbs/data/01_text.ipynb #e052f087
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -264,8 +257,7 @@ def read_vectors(path: Path) -> Vectors:
     found: dict[str, Array] = {}
     width = 0
     for number, line in read_lines(path):
-        fields = line.replace("\t", " ").strip(" \n").split(" ")
-        fields = [field for field in fields if field]
+        fields = [field for field in line.replace("\t", " ").rstrip("\n").split(" ") if field]
         if not found and len(fields) == 2 and all(map(str.isdigit, fields)):
             continue
         width = width or len(list(takewhile(_NUMBER.fullmatch, fields[:0:-1])))

@@ -7,7 +7,7 @@ __all__ = ['RELATIONS', 'SOURCES', 'MAX_SENTENCE', 'relation_key', 'relation_nam
            'collect', 'select', 'sentence_facts', 'as_written', 'fact_parts', 'fact_line', 'ends_a_sentence',
            'is_prose', 'loose_cells', 'loose_facts']
 
-# %% ../../nbs/knowledge/01_facts.ipynb #69c36503
+# %% ../../nbs/knowledge/01_facts.ipynb #ac6eec52
 import re
 import unicodedata
 from array import array
@@ -20,12 +20,12 @@ from typing import Self
 
 import numpy as np
 
-from ..core.cache import Array, Arrays, from_array, to_array
+from ..core.cache import Array, InArrays
 from ..core.files import InputError
 from ..core.readers import Fact
 from ..data.text import BRACKETS, STOP_WORDS, as_seen, plain, split_sentences, tokenize, uncased, written
 
-# %% ../../nbs/knowledge/01_facts.ipynb #929fbd47
+# %% ../../nbs/knowledge/01_facts.ipynb #4c926fe0
 RELATIONS = """Antonym AtLocation CapableOf Causes CausesDesire CreatedBy DefinedAs DerivedFrom DesireOf Desires
 DistinctFrom Entails EtymologicallyDerivedFrom EtymologicallyRelatedTo FormOf HasA HasContext HasFirstSubevent
 HasLastSubevent HasPainCharacter HasPainIntensity HasPrerequisite HasProperty HasSubevent InheritsFrom InstanceOf IsA
@@ -55,7 +55,7 @@ def node_name(text: str) -> str:
         text = text.removesuffix(".")  # a full stop, and not the end of a.m.
     return " ".join(text.replace("_", " ").replace("’", "'").split())
 
-# %% ../../nbs/knowledge/01_facts.ipynb #e14af1c1
+
 def triple(cells: Sequence[str], place: str, wordnet: bool = False) -> Fact:
     "The fact with this subject, relation and object. `place` is for messages."
     subject, relation, object_ = map(as_seen, cells)
@@ -64,9 +64,9 @@ def triple(cells: Sequence[str], place: str, wordnet: bool = False) -> Fact:
         raise InputError(f"{place}: the {Fact._fields[fact.index('')]} is empty")
     return fact
 
-# %% ../../nbs/knowledge/01_facts.ipynb #81ee97df
+# %% ../../nbs/knowledge/01_facts.ipynb #efa753bc
 @dataclass(frozen=True)
-class Facts:
+class Facts(InArrays):
     "A table of facts, in the order in which they were given."
 
     nodes: list[str]
@@ -93,15 +93,6 @@ class Facts:
         used, renumbered = np.unique(triples[:, ::2], return_inverse=True)
         triples[:, ::2] = renumbered.reshape(-1, 2)
         return replace(self, nodes=[self.nodes[node] for node in used], triples=triples, wordnet=self.wordnet[rows])
-
-    def to_arrays(self) -> Arrays:
-        "For `save_arrays`."
-        return vars(self) | {"nodes": to_array(self.nodes), "relations": to_array(self.relations)}
-
-    @classmethod
-    def from_arrays(cls, arrays: Arrays) -> Self:
-        "The inverse of `to_arrays`."
-        return cls(from_array(arrays["nodes"]), from_array(arrays["relations"]), arrays["triples"], arrays["wordnet"])
 
 
 def listed(facts: Iterable[Fact]) -> Facts:

@@ -10,7 +10,7 @@ __all__ = ['Index', 'retrieve', 'phrase_token', 'phrases_among', 'spaced', 'grou
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -154,26 +154,23 @@ def joined(tokens: Sequence[str], phrases: Sequence[str]) -> tuple[str, ...]:
     groups = (tokens[part] for part in grouped([token.lower() for token in tokens], spelled))
     return tuple(spelled["_".join(group).lower()] if len(group) > 1 else group[0] for group in groups)
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #9a2dded7
-_lemma = cache(lemma)
-
-
+# %% ../../nbs/knowledge/04_retrieval.ipynb #fbf1281a
 def joined_fact(fact: Fact, phrases: Sequence[str]) -> Fact:
     "A fact, with each of these phrases as one token."
 
     def node(text: str) -> str:
         words = text.split()
-        return " ".join("_".join(words[part]) for part in grouped([*map(_lemma, words)], map(_lemma, phrases)))
+        return " ".join("_".join(words[part]) for part in grouped([*map(lemma, words)], map(lemma, phrases)))
 
     return fact._replace(subject=node(fact.subject), object=node(fact.object)) if phrases else fact
 
 
 def _with_phrases(nodes: list[list[str]], phrases: Sequence[str]) -> list[list[str]]:
     "The words of each node, and then the phrases among them."
-    wanted = set(map(_lemma, phrases))
+    wanted = set(map(lemma, phrases))
     lengths, found = {phrase.count("_") + 1 for phrase in wanted}, []
     for words in nodes:
-        lemmas = [_lemma(word) for word in words]
+        lemmas = [lemma(word) for word in words]
         runs = {"_".join(lemmas[start : start + n]) for n in lengths for start in range(len(words) - n + 1)}
         found.append(words + sorted(runs & wanted))
     return found
@@ -255,12 +252,12 @@ def borrow(memory: Array, book: Array) -> Array:
         raise InputError(f"there can be no borrowed control: {share:.0%} of the questions get their own facts back")
     return spoiled
 
-# %% ../../nbs/knowledge/04_retrieval.ipynb #bf2c1385
+# %% ../../nbs/knowledge/04_retrieval.ipynb #5f3af9ae
 def respelled(fact: Fact, lemmas: Collection[str], spell: Callable[[str], str]) -> Fact:
     "A fact with a new spelling for each word that has one of these lemmas."
 
     def node(text: str) -> str:
-        return " ".join(spell(word) if _lemma(word) in lemmas else word for word in text.split())
+        return " ".join(spell(word) if lemma(word) in lemmas else word for word in text.split())
 
     return fact._replace(subject=node(fact.subject), object=node(fact.object))
 
@@ -270,19 +267,19 @@ def _partners(facts: Facts) -> dict[str, str]:
     index = Index(facts)
     counts = np.diff(index.holdings()["bounds"])
     ranked = sorted(index.lemmas, key=lambda one: (-counts[index.lemmas[one]], one))
-    word_of = {_lemma(word): word for node in facts.nodes for word in node.split()}
+    word_of = {lemma(word): word for node in facts.nodes for word in node.split()}
     return {one: word_of[ranked[min(rank ^ 1, len(ranked) - 1)]] for rank, one in enumerate(ranked)}  # 0 with 1, ...
 
 
 def exchange(asked: PackedQuestions, facts: Facts, size: int, first: str = "candidates") -> tuple[Facts, Array]:
     "A table in which the candidates have their partners' facts, and each question's rows of it."
     partner = _partners(facts)
-    others = [partner.get(_lemma(word), word) for word in asked.words]
+    others = [partner.get(lemma(word), word) for word in asked.words]
     moved = np.where(asked.candidates < 0, -1, asked.candidates + len(others))
     memory, _, columns = retrieve(replace(asked, words=asked.words + others, candidates=moved), facts, size, first)
 
     def renamed(row: int, owner: int) -> Fact:
-        return respelled(facts[row], {_lemma(others[owner])}, lambda _: asked.words[owner].lower())
+        return respelled(facts[row], {lemma(others[owner])}, lambda _: asked.words[owner].lower())
 
     # A fact gets one copy for each candidate that took it.
     filled, owners = memory >= 0, np.take_along_axis(asked.candidates, columns.astype(int), 1)

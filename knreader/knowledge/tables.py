@@ -6,7 +6,7 @@
 __all__ = ['MAX_FACTS', 'WORTH_CACHING', 'own_facts', 'stored_facts', 'with_notes_said', 'load_facts', 'fact_table',
            'saved_facts']
 
-# %% ../../nbs/knowledge/02_tables.ipynb #957ed7db
+# %% ../../nbs/knowledge/02_tables.ipynb #6c5aa1a1
 import csv
 import json
 import os
@@ -20,7 +20,7 @@ from statistics import multimode
 from typing import Any, NamedTuple
 
 from ..core.cache import Arrays, cached, digest, from_array, to_array
-from ..core.files import InputError, counted, read_lines, say, write_text
+from ..core.files import InputError, Line, counted, json_values, read_lines, say, write_text
 from ..core.readers import Fact, Question
 from knreader.knowledge.facts import (
     RELATIONS,
@@ -99,36 +99,20 @@ def own_facts(question: Question) -> list[Fact]:
     "The facts that a question brings with it, in our spelling."
     return [fact for item in question.facts for fact in _item_facts(item, question.place)]
 
-# %% ../../nbs/knowledge/02_tables.ipynb #ab397306
-_Line = tuple[int, str]  # with its number in the file
-
-
-def _parsed(text: str, path: Path, start: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = start + min(error.lineno, len(text.splitlines())) - 1
-        raise InputError(f"{path}, line {line}: not valid JSON: {error.msg}") from None
-    except RecursionError:
-        raise InputError(f"{path}, line {start}: not valid JSON: nested too deeply") from None
-
-
+# %% ../../nbs/knowledge/02_tables.ipynb #3c7a7cc4
 def _is_relation(value: object) -> bool:
     "Whether the second of three items is a relation, and not the second of three sentences."
     return isinstance(value, str) and not value.endswith(".") and len(value.split()) < 3 and "," not in value
 
 
-def _json_facts(path: Path, lines: Iterator[_Line]) -> Iterator[Fact]:
-    for number, line in lines:
-        if not line.rstrip().endswith(("}", "]", '"')) or (line.count("[") > line.count("]") and line[0] == "["):
-            line += "".join(more for _, more in lines)  # a list that runs over many lines
-        value = _parsed(line, path, number)
+def _json_facts(path: Path, lines: Iterator[Line]) -> Iterator[Fact]:
+    for place, value in json_values(path, lines):
         is_triple = isinstance(value, list) and len(value) == 3 and _is_relation(value[1])
         if isinstance(value, list) and not is_triple:
             for count, item in enumerate(value, 1):
                 yield from _item_facts(item, f"{path}, fact {count}")
         else:
-            yield from _item_facts(value, f"{path}, line {number}")
+            yield from _item_facts(value, place)
 
 # %% ../../nbs/knowledge/02_tables.ipynb #243eefe3
 _SEPARATORS = "\t;|,"  # the comma last, since it also turns up inside phrases
@@ -153,7 +137,7 @@ def _cells(line: str, separator: str) -> list[str]:
 def _has_three_cells(line: str) -> bool:
     return any(sum(map(bool, _cells(line, separator))) >= 3 for separator in _SEPARATORS)
 
-# %% ../../nbs/knowledge/02_tables.ipynb #2b822446
+# %% ../../nbs/knowledge/02_tables.ipynb #2f8482ef
 def _is_listing(cells: list[str]) -> bool:
     "Such as id, sentence. A title that starts with the word facts is not."
     numbering = {"", "#", "id", "n", "no", "number", "index"}
@@ -161,7 +145,7 @@ def _is_listing(cells: list[str]) -> bool:
     return cells[0].lower() in numbering or sum(cell.lower() not in others for cell in cells) == 1
 
 
-def _from_header(path: Path, top: list[_Line]) -> _Columns | None:
+def _from_header(path: Path, top: list[Line]) -> _Columns | None:
     "The layout that a header among these lines gives, if there is one."
     after_a_row = False
     for number, line in top:
@@ -181,12 +165,12 @@ def _from_header(path: Path, top: list[_Line]) -> _Columns | None:
         after_a_row = after_a_row or (_has_three_cells(line) and not is_prose(line))
     return None
 
-# %% ../../nbs/knowledge/02_tables.ipynb #9afcb9f0
+# %% ../../nbs/knowledge/02_tables.ipynb #a0396f98
 def _relations_in(rows: list[list[str]], column: int) -> int:
     return sum(relation_name(row[column]) in RELATIONS for row in rows if len(row) > column)
 
 
-def _from_rows(path: Path, top: list[_Line]) -> _Columns:
+def _from_rows(path: Path, top: list[Line]) -> _Columns:
     "The layout of a table that has no header."
     cut = {mark: {n: list(filter(None, _cells(line, mark))) for n, line in top} for mark in _SEPARATORS}
     wide = {mark: [row for row in cut[mark].values() if len(row) >= 3] for mark in _SEPARATORS}
@@ -206,7 +190,7 @@ def _from_rows(path: Path, top: list[_Line]) -> _Columns:
     first = next((n for n, row in cells.items() if len(row) > 1 and n not in title), top[-1][0])
     return _Columns(separator, first, [*_PARTS, *[""] * (width - 3)])
 
-# %% ../../nbs/knowledge/02_tables.ipynb #8d8ae40e
+# %% ../../nbs/knowledge/02_tables.ipynb #98ed21b5
 _EMPTY = ' \t\n,;|"'  # all that a spreadsheet writes for an empty row
 _COMMENT = re.compile(r"""\s*"?(#(?![\d,;|\t"])|//|% |-- |```)""")  # not a cell such as #1, or # alone
 _BRACKETED = re.compile(r"\s*\(([^()]+)\)[,;.]?\s*")  # (hen, IsA, bird), as papers and Python write a triple
@@ -231,7 +215,7 @@ class _LeftOut:
         return [note + more.get(cause, "") for cause, note in self._first.items()]
 
 
-def _without_comments(lines: Iterable[_Line], left_out: _LeftOut) -> Iterator[_Line]:
+def _without_comments(lines: Iterable[Line], left_out: _LeftOut) -> Iterator[Line]:
     for number, line in lines:
         if line.startswith("/a/["):  # a row of ConceptNet's dump, which has too many of them to search each
             yield number, line
@@ -242,7 +226,7 @@ def _without_comments(lines: Iterable[_Line], left_out: _LeftOut) -> Iterator[_L
         elif line.strip(_EMPTY):
             yield number, line
 
-# %% ../../nbs/knowledge/02_tables.ipynb #8fb77600
+# %% ../../nbs/knowledge/02_tables.ipynb #34aa011b
 def _unquoted(line: str) -> str:
     "A line without the quotes and the empty cells that a spreadsheet puts round its only cell."
     text = line.strip(" \t\n,;|")
@@ -255,7 +239,7 @@ def _is_dashed(text: str) -> bool:
     return len(cells) == 3 and relation_name(cells[1]) in RELATIONS
 
 
-def _table_facts(path: Path, top: list[_Line], rest: Iterator[_Line], left_out: _LeftOut) -> Iterator[Fact]:
+def _table_facts(path: Path, top: list[Line], rest: Iterator[Line], left_out: _LeftOut) -> Iterator[Fact]:
     header = _from_header(path, top)
     separator, first, names = header or _from_rows(path, top)
     columns = [names.index(name) for name in (_PARTS if "relation" in names else ["sentence"])]
@@ -284,11 +268,11 @@ def _table_facts(path: Path, top: list[_Line], rest: Iterator[_Line], left_out: 
             if not _is_heading(fact := triple([cells[n] for n in columns], place, from_wordnet)):
                 yield fact
 
-# %% ../../nbs/knowledge/02_tables.ipynb #9330d155
+# %% ../../nbs/knowledge/02_tables.ipynb #609babd6
 _LONGEST_TITLE = 3  # lines
 
 
-def _title_lines(top: list[_Line]) -> int:
+def _title_lines(top: list[Line]) -> int:
     "How many of the first lines are a title."
     gaps = [count for count, ((above, _), (below, _)) in enumerate(pairwise(top), 1) if below > above + 1]
     is_double_spaced = 2 * len(gaps) > len(top)
@@ -301,7 +285,7 @@ def _title_lines(top: list[_Line]) -> int:
     return len(top) - 1
 
 
-def _prose_facts(path: Path, top: list[_Line], rest: Iterator[_Line], left_out: _LeftOut) -> Iterator[Fact]:
+def _prose_facts(path: Path, top: list[Line], rest: Iterator[Line], left_out: _LeftOut) -> Iterator[Fact]:
     title = _title_lines(top)
     for count, (number, line) in enumerate(chain(top, rest)):
         if count < title:
@@ -311,12 +295,12 @@ def _prose_facts(path: Path, top: list[_Line], rest: Iterator[_Line], left_out: 
         else:
             left_out.add("a single word", number, line)
 
-# %% ../../nbs/knowledge/02_tables.ipynb #6d2f8701
+# %% ../../nbs/knowledge/02_tables.ipynb #5b5af648
 _FROM_WORDNET = re.compile(r'"dataset": ?"/d/wordnet')
 _PAPERS_PART = re.compile(r'"dataset": ?"/d/(conceptnet|verbosity|wordnet)')
 
 
-def _dump_facts(path: Path, lines: Iterator[_Line], separator: str, whole: bool) -> Iterator[Fact]:
+def _dump_facts(path: Path, lines: Iterator[Line], separator: str, whole: bool) -> Iterator[Fact]:
     for number, line in lines:
         if "/c/en/" not in line and line.endswith("}\n"):  # most rows are whole and in other languages
             continue
@@ -332,13 +316,13 @@ def _dump_facts(path: Path, lines: Iterator[_Line], separator: str, whole: bool)
             if fact.subject and fact.object:
                 yield fact
 
-# %% ../../nbs/knowledge/02_tables.ipynb #aa615f9a
+# %% ../../nbs/knowledge/02_tables.ipynb #083b5eff
 _TOP = 50  # lines, enough to get past any title and comments
 _DUMP_LINE = re.compile(r"""\s*"?/a/\[[^\t]*?\]"?\s*?([\t,;|])|\s*"?/a/\[""")  # and its separator
 _JSON_LINE = re.compile(r"""\s*(\{\s*("|$)|\[\s*([\[{"]|$))""")
 
 
-def _is_table(path: Path, top: list[_Line]) -> bool:
+def _is_table(path: Path, top: list[Line]) -> bool:
     texts = [_unquoted(line) for _, line in top]
     prose = [n for n, text in enumerate(texts) if is_prose(text)]
     rows = [n for n, (_, line) in enumerate(top) if n not in prose and _has_three_cells(line)]
