@@ -97,9 +97,8 @@ def rebuilt_share(official, task, some_books, size, common=()):
         ends |= {"\n".join(map(" ".join, book[end - 2 : end])) for end in range(20, len(book[:size]))}
     theirs = [one for one in official if one.story.endswith(tuple(ends))]
     lengths = [describe(pack_questions(questions))["story tokens"] for questions in (ours, theirs)]
-    print(len(theirs), lengths, recovered(blanks(theirs), blanks(ours)))
     assert len(theirs) > 100 and lengths[0] == pytest.approx(lengths[1], rel=0.1)
-    return recovered(blanks(theirs), blanks(ours))
+    return recovered(set(blanks(theirs)), blanks(ours))  # CBT has two editions of its first book
 
 
 @needs_spacy
@@ -114,7 +113,7 @@ def test_rebuilt_entities_are_cbts_and_more_so_with_rare_nouns(real_data):
     official, valid = list(read_cbt(real_data("cbtest_NE_valid_2000ex.txt"))), read_books(real_data("cbt_valid.txt"))
     common = {line.split()[0] for _, line in islice(read_lines(real_data("glove*.txt")), books.COMMON_WORDS)}
     usual, rare = (rebuilt_share(official, "NE", valid, 400, words) for words in ((), common))
-    assert 0.75 < usual < 0.9 < rare
+    assert 0.8 < usual < rare and rare > 0.9
 
 
 def test_official_questions_share_stories_and_lose_nothing(real_data):
