@@ -144,6 +144,7 @@ def test_a_large_table_is_indexed_once_and_again_when_it_changes(capsys):
         (["--candidates", "fox,red hen"], ["'red hen'", "not in the story"]),
         (["--candidates", "fox,hen,Fox"], ["twice"]),
         (["--candidates", "fox"], ["at least two"]),
+        (["--candidates", "fox,owl", "--model", "lm:nowhere/"], ["'owl'", "story"]),  # before any model is loaded
         (["--candidates", "fox,hen", "--option", "a", "--option", "b"], ["not both"]),
         (["--option", "a"], ["from 2 to 26"]),
         (["--option", "a", "--option", ""], ["option 2 is empty"]),

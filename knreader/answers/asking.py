@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_OPTIONS', 'ask']
 
-# %% ../../nbs/answers/02_asking.ipynb #69fbba0b
+# %% ../../nbs/answers/02_asking.ipynb #d933e1ab
 import os
 import re
 from collections import Counter
@@ -20,10 +20,10 @@ from ..core.readers import Evidence, Question, load_reader
 from ..core.settings import pick_device
 from ..data.mctest import MAX_STORY
 from ..data.sources import at_hand, fact_source
-from ..data.text import BLANK, as_seen, uncased, unlabelled, without_licence, without_notes
-from ..knowledge.effects import best_of, tidy, typed_tokens
+from ..data.text import as_seen, uncased, unlabelled, without_licence, without_notes
+from ..knowledge.effects import best_of, tidy, typed_cloze, typed_tokens
 from ..knowledge.facts import collect
-from ..knowledge.search import typed_candidates, typed_question
+from ..knowledge.search import typed_candidates
 from ..knowledge.tables import fact_table
 
 # %% ../../nbs/answers/02_asking.ipynb #c3692074
@@ -56,19 +56,17 @@ def _story(given: str | Path | None, is_needed: bool) -> str:
         return ""
     return tidy(without_notes(without_licence(as_seen(text))), "the story", MAX_STORY)
 
-# %% ../../nbs/answers/02_asking.ipynb #2db8b496
+# %% ../../nbs/answers/02_asking.ipynb #5e301b4b
 MAX_OPTIONS = 26
 
 
-def _candidates(question: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
-    blanks = typed_question(uncased(question)).count(BLANK)
-    if not blanks:
-        raise InputError("the question has no blank; write XXXXX, ___ or [MASK] in it, or give options to choose from")
-    if blanks > 1:
-        raise InputError(f"the question has {blanks} blanks; leave one")
+def _candidates(given: str | Iterable[str] | None) -> tuple[str, ...]:
     if given is None:
         return ()
-    return typed_candidates(given if isinstance(given, str) else _texts(given, "candidates"))
+    words = typed_candidates(given if isinstance(given, str) else _texts(given, "candidates"))
+    if len(words) < 2:
+        raise InputError("give at least two candidates, between commas")
+    return words
 
 
 def _options(given: Sequence[str]) -> dict[str, str]:
@@ -124,7 +122,7 @@ def _restore_names(facts: list[dict[str, Any]], *texts: str) -> None:
         if not fact["relation"]:
             fact["subject"] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), fact["subject"])
 
-# %% ../../nbs/answers/02_asking.ipynb #d6f24b88
+# %% ../../nbs/answers/02_asking.ipynb #05686b1b
 def ask(
     story: str | Path | None,  # the text itself, or the Path of a file; options with facts need none
     question: str,  # with a blank, unless there are options
@@ -144,7 +142,9 @@ def ask(
     story = _story(story, is_needed=options is None or kb is None)
     question = tidy(question, "the question")
     labels = {} if options is None else _options(options)
-    asked = Question(1, story, question, tuple(labels) or _candidates(question, candidates))
+    asked = Question(1, story, question, tuple(labels) or _candidates(candidates))
+    if not labels:
+        typed_cloze(asked)  # which refuses a flawed one, before a model is loaded or downloaded
     table = collect([]) if isinstance(kb, list | tuple) and not kb else fact_table(kb)
 
     asks = "choice" if labels else "cloze"

@@ -22,7 +22,7 @@ from ..data.text import unlabelled
 from ..knowledge.tables import fact_table
 from ..study.intervals import accuracy_interval
 
-# %% ../../nbs/answers/03_evaluation.ipynb #d5caeb42
+# %% ../../nbs/answers/03_evaluation.ipynb #0c488446
 def _graded(questions: list[Question], predictions: list[Prediction], stories: bool) -> dict[str, Any]:
     answered = [(one, prediction) for one, prediction in zip(questions, predictions, strict=True) if one.answer >= 0]
     if not answered:
@@ -43,10 +43,6 @@ def _scores(question: Question, prediction: Prediction) -> dict[str, float]:
     return scores
 
 
-def _without_labels(question: Question) -> Question:
-    return replace(question, options=tuple(unlabelled(question.options)))
-
-
 def evaluate(
     questions: Any, model: str | Path, kb: Any = None, device: str = "auto", *, fact_strength: float | None = None
 ) -> dict[str, Any]:
@@ -61,7 +57,7 @@ def evaluate(
         )
     reader = load_reader(str(model), entry.asks, pick_device(device), fact_strength)
     table = fact_table(None if isinstance(kb, str) and not kb else kb)
-    predictions = reader.predict([_without_labels(question) for question in asked], table)
+    predictions = reader.predict([replace(one, options=tuple(unlabelled(one.options))) for one in asked], table)
     for note in reader.notes:
         say(note)
     rows = [

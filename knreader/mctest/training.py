@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['REFIT_EPOCHS', 'imitation', 'new_joint', 'train_joint', 'distant_labels', 'refit_teacher', 'shuffled_logits',
-           'question_scores', 'view_scores', 'joint_scores', 'cases_of', 'labelled_sentences', 'rank_credit',
-           'add_selection']
+           'choice_scores', 'joint_scores', 'cases_of', 'labelled_sentences', 'rank_credit', 'add_selection']
 
 # %% ../../nbs/mctest/07_training.ipynb #5e376412
 import csv
@@ -119,24 +118,17 @@ def shuffled_logits(taught: Array, parsed: Sequence[ParsedQuestion], seed: int) 
     rng = np.random.default_rng(seed)
     return np.concatenate([rng.permutation(row) for row in by_question(taught, parsed)])
 
-# %% ../../nbs/mctest/07_training.ipynb #cb48564b
-def question_scores(questions: Sequence[Question], right: Arrays) -> Scores:
-    "Each view's values, with where each question stands and whether it takes several sentences."
+# %% ../../nbs/mctest/07_training.ipynb #e47b303e
+def choice_scores(questions: Sequence[Question], answers: list[int], views: Mapping[str, Sequence[Array]]) -> Scores:
+    "A reader's scores, from each view's values for each question's options, among which `answers` are right."
     stories, needs = [one.source for one in questions], [one.needs for one in questions]
     sets, book = np.unique([name.partition(".")[0].upper() for name in stories], return_inverse=True)
     position = np.unique(stories, return_inverse=True)[1]
-    right = {view: as_stored(values) for view, values in right.items()}
+    right = {view: as_stored(credit(stacked(values), np.array(answers))) for view, values in views.items()}
     flags = {"multiple": np.array(needs) == "multiple"}
     return Scores(digest(stories, needs)[:8], sets.tolist(), book, position, right, flags)
 
-
-def view_scores(parsed: Sequence[ParsedQuestion], views: Mapping[str, Sequence[Array]]) -> Scores:
-    "The scores of a reader, from each view's values for each question's options."
-    answers = np.array([one.answer for one in parsed])
-    right = {view: credit(stacked(values), answers) for view, values in views.items()}
-    return question_scores([one.question for one in parsed], right)
-
-# %% ../../nbs/mctest/07_training.ipynb #3723c793
+# %% ../../nbs/mctest/07_training.ipynb #0b075b1e
 def _mixture(reading: Arrays) -> Array:
     mixture: Array = reading["beta"] * reading["linguistic"] + (1 - reading["beta"]) * reading["rte"]
     return mixture
@@ -163,7 +155,7 @@ def joint_scores(parsed: Sequence[ParsedQuestion], readings: Sequence[Arrays]) -
     views = {"full": [one["answers"] for one in readings]}
     views["best"] = [_mixture(one)[one["selection"].argmax()] for one in readings]
     views |= {name: [one["selection"] @ one[name] for one in readings] for name in ("linguistic", "rte")}
-    scores = view_scores(parsed, views)
+    scores = choice_scores([one.question for one in parsed], [one.answer for one in parsed], views)
     scores.right.update(_columns(list(map(_part_measures, readings))))
     types = np.array([question_type(one.words) for one in parsed])
     scores.flags.update({kind: types == kind for kind in TYPES})

@@ -4,15 +4,15 @@
 
 # %% auto #0
 __all__ = ['MAX_BOOK', 'OPEN_BOOK', 'SHIPPED', 'OpenBookConfig', 'configure_open_book', 'statement_of', 'Claim', 'read_book',
-           'Library', 'with_borrowed_facts', 'Adapter', 'AdaptedEncoder', 'choice_loss', 'steps_of', 'rate_share',
-           'tune', 'save_adapters', 'load_adapters', 'split_questions', 'split_options', 'predictions_of',
-           'OpenBookAnswerer']
+           'claims_of', 'with_borrowed_facts', 'Adapter', 'with_adapters', 'choice_loss', 'steps_of', 'rate_share',
+           'tune', 'load_adapters', 'split_questions', 'split_options', 'OpenBookAnswerer']
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #28abc181
+# %% ../../nbs/pretrained/03_open_book.ipynb #dbf65fce
 import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +22,9 @@ from scipy.special import softmax
 from torch import Tensor, nn
 
 from ..core.cache import Array, digest
-from knreader.core.checkpoints import (
-    load_weights,
-    open_checkpoint,
-    restore_state,
-    save_state,
-    weights_of,
-    write_checkpoint,
-)
-from ..core.files import InputError, bar, counted, say
-from ..core.hub import entailment_log_odds, fingerprint, load_model
+from ..core.checkpoints import restore_state, save_state
+from ..core.files import InputError, bar, say
+from ..core.hub import Pairs, fingerprint, load_model
 from knreader.core.readers import (
     BLANKS,
     Answerer,
@@ -46,7 +39,7 @@ from knreader.core.readers import (
     Scores,
     Study,
     add_reader,
-    pick,
+    predicted,
     settings_for,
 )
 from ..core.settings import PRESET_NAMES, Settings, checked, setting
@@ -59,6 +52,7 @@ from ..knowledge.english import in_english
 from ..knowledge.facts import Facts, sentence_facts
 from ..knowledge.search import Retriever, nearest
 from ..knowledge.tables import load_facts, own_facts
+from .cross_encoder import Tuned, load_tuned, save_tuned
 from ..votes.matching import WEIGHTS
 from ..votes.options import capitalised
 
@@ -103,7 +97,7 @@ def configure_open_book(preset: str = "auto", **settings: Any) -> OpenBookConfig
         return replace(config, kb="", control="none", facts=OpenBookConfig.facts, retriever=str(usual))
     return config
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #a806aa9c
+# %% ../../nbs/pretrained/03_open_book.ipynb #df848ff7
 def statement_of(question: str, option: str) -> str:
     "The option in the question's blank, or else after the question."
     filled, blanks = BLANKS.subn(lambda _: option, question, count=1)
@@ -123,6 +117,10 @@ class Claim:
         "The premise and the statement."
         return " ".join(self.facts + self.story), self.statement
 
+
+def _pairs(questions: Iterable[Iterable[Claim]]) -> list[Pairs]:
+    return [[claim.pair for claim in claims] for claims in questions]
+
 # %% ../../nbs/pretrained/03_open_book.ipynb #eb1ef5eb
 MAX_BOOK = 100_000  # facts
 
@@ -134,40 +132,31 @@ def read_book(path: Path | Facts) -> dict[str, Fact]:
         raise InputError(f"{path}: {len(facts):,} facts are over the limit of {MAX_BOOK:,} for retrieval by meaning")
     return {in_english(facts[row]): facts[row] for row in range(len(facts))}
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #3bff4837
-class Library:
-    "A book of facts with its vectors, from which each option takes `count`."
+# %% ../../nbs/pretrained/03_open_book.ipynb #91e3eb15
+def claims_of(
+    retriever: Retriever, book: list[str], count: int, questions: Sequence[Question], remember: bool = False
+) -> list[list[Claim]]:
+    "The options of each question, with `count` facts each. A run has its questions' vectors remembered."
+    book_vectors = retriever.remembered(book) if book else retriever.embed([])
+    texts = [[statement_of(one.question, option) for option in one.options] for one in questions]
+    embedded = (retriever.remembered if remember else retriever.embed)([text for own in texts for text in own])
 
-    def __init__(self, retriever: Retriever, book: Iterable[str], count: int) -> None:
-        self.retriever, self.book, self.count = retriever, list(book), count
-        self.vectors = retriever.remembered(self.book) if self.book else retriever.embed([])
-        self._story: tuple[str, list[str], Array] | None = None  # the last one, since its questions come together
+    @lru_cache(1)  # a story's questions come together
+    def sentences_of(story: str) -> tuple[list[str], Array]:
+        found = [text[:1].upper() + text[1:] for text in map(written, sentences(story))]
+        return found, retriever.embed(found)
 
-    def _facts(self, question: Question, statements: Array) -> list[tuple[str, ...]]:
-        rows = np.unique(nearest(statements, self.vectors, self.count))
-        found = [self.book[row] for row in rows]
+    def claims(question: Question, statements: list[str], vectors: Array) -> list[Claim]:
+        rows = np.unique(nearest(vectors, book_vectors, count))
+        found = [book[row] for row in rows]
         own = [fact for fact in dict.fromkeys(map(in_english, own_facts(question))) if fact not in found]
-        vectors = np.concatenate([self.retriever.embed(own), self.vectors[rows]])
-        return [tuple((own + found)[row] for row in best) for best in nearest(statements, vectors, self.count)]
+        fact_vectors = np.concatenate([retriever.embed(own), book_vectors[rows]])
+        facts = [tuple((own + found)[row] for row in best) for best in nearest(vectors, fact_vectors, count)]
+        story, story_vectors = sentences_of(question.story)
+        read = [tuple(story[row] for row in sorted(best)) for best in nearest(vectors, story_vectors, count)]
+        return list(map(Claim, statements, facts, read))
 
-    def _sentences(self, question: Question, statements: Array) -> list[tuple[str, ...]]:
-        if not self._story or self._story[0] != question.story:
-            texts = [text[:1].upper() + text[1:] for text in map(written, sentences(question.story))]
-            self._story = question.story, texts, self.retriever.embed(texts)
-        _, texts, vectors = self._story
-        return [tuple(texts[row] for row in sorted(best)) for best in nearest(statements, vectors, self.count)]
-
-    def look_up(self, questions: Sequence[Question], remember: bool = False) -> list[list[Claim]]:
-        "The options of each question. A run will meet its questions again, and has their vectors remembered."
-        texts = [statement_of(one.question, option) for one in questions for option in one.options]
-        vectors = self.retriever.remembered(texts) if remember else self.retriever.embed(texts)
-        found, start = [], 0
-        for question in questions:
-            own = slice(start, start + len(question.options))
-            facts, story = self._facts(question, vectors[own]), self._sentences(question, vectors[own])
-            found.append(list(map(Claim, texts[own], facts, story)))
-            start = own.stop
-        return found
+    return list(map(claims, questions, texts, np.split(embedded, np.cumsum(list(map(len, texts)))[:-1])))
 
 # %% ../../nbs/pretrained/03_open_book.ipynb #8baaf075
 def with_borrowed_facts(questions: Sequence[Sequence[Claim]], seed: int) -> list[list[Claim]]:
@@ -201,52 +190,30 @@ class Adapter(nn.Module):
         correction: Tensor = self.up(self.scale * self.down(states))
         return correction
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #af106cfe
+# %% ../../nbs/pretrained/03_open_book.ipynb #e4ff3f52
+def with_adapters(config: OpenBookConfig, device: torch.device) -> Tuned:
+    "A frozen cross-encoder, and the adapters that we tune."
+    encoder = load_model(config.encoder, "entailment", device)
+    model = encoder.model.requires_grad_(False)
+    layers = next((module for module in model.modules() if isinstance(module, nn.ModuleList)), nn.ModuleList())
+    modules = layers[-config.layers :].named_modules()
+    feed_forward = [module for name, module in modules if isinstance(module, nn.Linear) and "attention" not in name]
+    if not feed_forward:
+        raise InputError(f"{config.encoder}: its layers are not laid out as BERT's are, so it can't take adapters")
+    torch.manual_seed(config.seed)
+    adapters = nn.ModuleList(Adapter(layer, config.rank) for layer in feed_forward).to(device)
+    return Tuned(config, encoder, adapters, "adapters", fingerprint(model))
+
+# %% ../../nbs/pretrained/03_open_book.ipynb #995ae7c7
 _GROUP = 16  # pairs at a time
 
 
-class AdaptedEncoder:
-    "A frozen cross-encoder, and the adapters that we tune."
+def _log_odds(tuned: Tuned, pairs: Pairs) -> Tensor:
+    order = torch.tensor(tuned.encoder.lengths(pairs)).argsort(stable=True)
+    found = [tuned.encoder.log_odds([pairs[row] for row in rows]) for rows in order.split(_GROUP)]
+    return torch.cat(found)[order.argsort()]
 
-    def __init__(self, config: OpenBookConfig, device: torch.device) -> None:
-        self.config = config
-        self.tokenizer, self.model = load_model(config.encoder, "entailment", device)
-        self.model.requires_grad_(False)
-        self.origin = fingerprint(self.model)
-        layers = next((module for module in self.model.modules() if isinstance(module, nn.ModuleList)), nn.ModuleList())
-        feed_forward = [
-            module
-            for name, module in layers[-config.layers :].named_modules()
-            if isinstance(module, nn.Linear) and "attention" not in name
-        ]
-        if not feed_forward:
-            raise InputError(f"{config.encoder}: its layers are not laid out as BERT's are, so it can't take adapters")
-        torch.manual_seed(config.seed)
-        self.adapters = nn.ModuleList(Adapter(layer, config.rank) for layer in feed_forward).to(device)
 
-    def lengths(self, options: Sequence[Claim]) -> list[int]:
-        "About how many tokens each option takes."
-        texts = [" ".join(one.pair) for one in options]
-        return list(map(len, self.tokenizer(texts, verbose=False).input_ids))
-
-    def log_odds(self, options: Sequence[Claim], progress: bool = False) -> Tensor:
-        "How strongly each option's statement follows from its premise."
-        pairs = [option.pair for option in options]
-        order = torch.tensor(self.lengths(options)).argsort(stable=True)
-        groups = order.split(_GROUP)
-        found = [
-            entailment_log_odds(self.tokenizer, self.model, [pairs[row] for row in rows])
-            for rows in (counted(groups, "Scoring", len(groups), "batches") if progress else groups)
-        ]
-        return torch.cat(found)[order.argsort()]
-
-    @torch.no_grad()
-    def read(self, questions: Sequence[Sequence[Claim]]) -> list[Array]:
-        "The log-odds of each question's options."
-        found = self.log_odds([option for options in questions for option in options], progress=True)
-        return np.split(found.cpu().double().numpy(), np.cumsum([len(options) for options in questions])[:-1])
-
-# %% ../../nbs/pretrained/03_open_book.ipynb #2fd4c1c0
 def choice_loss(log_odds: Tensor, sizes: list[int], answers: Sequence[int]) -> Tensor:
     "The mean loss of some questions, whose options' log-odds follow one another."
     each = [-own.log_softmax(0)[answer] for own, answer in zip(log_odds.split(sizes), answers, strict=True)]
@@ -269,24 +236,22 @@ def rate_share(step: int, steps: int) -> float:
     "The share of the highest rate at a step, which counts from 0."
     return min((step + 1) / math.ceil(_WARM_UP * steps), 1) * (1 - step / steps)
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #c2d2f5d5
+# %% ../../nbs/pretrained/03_open_book.ipynb #3a2ccecf
 _SAVE_EVERY = 20  # steps: under a minute on one core
 _CLIP = 1  # the largest norm of a gradient, as is usual for transformers
 
 
-def tune(
-    encoder: AdaptedEncoder, questions: Sequence[Sequence[Claim]], answers: Sequence[int], resume: Path | None = None
-) -> dict[str, Any]:
+def tune(tuned: Tuned, questions: list[Pairs], answers: Sequence[int], resume: Path | None = None) -> dict[str, Any]:
     "Tune the adapters in place, and return the time taken and the learning curve."
-    config, adapters = encoder.config, encoder.adapters
-    steps = steps_of(config, np.array([np.mean(encoder.lengths(options)) for options in questions]))
+    config, adapters = tuned.config, tuned.weights
+    steps = steps_of(config, np.array([np.mean(tuned.encoder.lengths(pairs)) for pairs in questions]))
     optimizer = torch.optim.Adam(adapters.parameters(), config.rate, fused=True)
     _, progress = restore_state(resume, adapters, optimizer, {"seconds": 0.0, "cpu_seconds": 0.0, "curve": []})
 
     def take(step: int) -> float:
         asked = [questions[row] for row in steps[step]]
-        log_odds = encoder.log_odds([option for options in asked for option in options])
-        loss = choice_loss(log_odds, [len(options) for options in asked], [answers[row] for row in steps[step]])
+        log_odds = _log_odds(tuned, [pair for pairs in asked for pair in pairs])
+        loss = choice_loss(log_odds, list(map(len, asked)), [answers[row] for row in steps[step]])
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(adapters.parameters(), _CLIP)
@@ -309,21 +274,10 @@ def tune(
                 save_state(resume, adapters, optimizer, {}, progress)
     return progress
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #594397e4
-def save_adapters(path: Path, encoder: AdaptedEncoder, kind: str) -> None:
-    "Write a checkpoint atomically. `kind` is that of the data that it learned from."
-    header = {"config": encoder.config.stored(), "origin": encoder.origin, "data": kind}
-    write_checkpoint(path, header, weights_of(encoder.adapters, "adapters/"))
-
-
-def load_adapters(path: Path, device: torch.device) -> tuple[AdaptedEncoder, str]:
-    "The model that a checkpoint names with its adapters, and the kind of data that they learned from."
-    with open_checkpoint(path, "an open-book reader") as (header, arrays):
-        encoder = AdaptedEncoder(configure_open_book(**header["config"]), device)
-        if encoder.origin != header["origin"]:
-            raise InputError(f"{encoder.config.encoder} has changed since this was tuned; train it again")
-        load_weights(encoder.adapters, arrays, "adapters")
-        return encoder, header["data"]
+# %% ../../nbs/pretrained/03_open_book.ipynb #e15d3603
+def load_adapters(path: Path, device: torch.device) -> Tuned:
+    "The model that a checkpoint names, with its adapters."
+    return load_tuned(path, "an open-book reader", lambda stored: with_adapters(configure_open_book(**stored), device))
 
 # %% ../../nbs/pretrained/03_open_book.ipynb #64bff774
 def _book(config: OpenBookConfig) -> Source:
@@ -348,7 +302,7 @@ def split_questions(config: OpenBookConfig, split: str) -> list[Question]:
         return own_splits(config.questions)[split]
     return read_questions(split_source(split, config.data).paths[0])
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #2313d5a9
+# %% ../../nbs/pretrained/03_open_book.ipynb #93590b3b
 def _gold(config: OpenBookConfig, split: str) -> list[str]:
     [path] = gold_source(split, config.data).paths
     facts = gold_facts(path)
@@ -369,31 +323,25 @@ def split_options(config: OpenBookConfig, split: str, device: torch.device) -> l
         questions, book = [replace(one, facts=()) for one in questions], {}
     else:
         book = read_book(_book(config).paths[0])
-    found = Library(Retriever(config.retriever, device), book, config.facts).look_up(questions, remember=True)
+    found = claims_of(Retriever(config.retriever, device), list(book), config.facts, questions, remember=True)
     return with_borrowed_facts(found, config.seed) if config.control == "borrowed" else found
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #6fb3b858
+# %% ../../nbs/pretrained/03_open_book.ipynb #b1c84413
 def _train(run: Run) -> None:
     if run.config.knowledge == "gold":
-        encoder, _ = load_adapters(run.prerequisite(replace(run.config, knowledge="retrieved")), run.device)
+        tuned = load_adapters(run.prerequisite(replace(run.config, knowledge="retrieved")), run.device)
     else:
-        encoder = AdaptedEncoder(run.config, run.device)
+        tuned = with_adapters(run.config, run.device)
         if run.config.epochs:
             answers = [question.answer for question in split_questions(run.config, "train")]
-            run.training = tune(encoder, split_options(run.config, "train", run.device), answers, run.resume)
-    save_adapters(run.checkpoint, encoder, run.kind)
+            run.training = tune(tuned, _pairs(split_options(run.config, "train", run.device)), answers, run.resume)
+    save_tuned(run.checkpoint, replace(tuned, kind=run.kind))
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #b24fdb49
-def predictions_of(questions: Sequence[Question], log_odds: Sequence[Array]) -> list[Prediction]:
-    "The answers that some log-odds come to."
-    return [Prediction(pick(row, one.options), softmax(row)) for one, row in zip(questions, log_odds, strict=True)]
-
-
+# %% ../../nbs/pretrained/03_open_book.ipynb #1cf07513
 def _predict(run: Run, split: str) -> list[tuple[Question, Prediction]]:
-    encoder, _ = load_adapters(run.checkpoint, run.device)
-    questions = split_questions(run.config, split)
-    log_odds = encoder.read(split_options(run.config, split, run.device))
-    return list(zip(questions, predictions_of(questions, log_odds), strict=True))
+    log_odds = load_adapters(run.checkpoint, run.device).read(_pairs(split_options(run.config, split, run.device)))
+    each = zip(split_questions(run.config, split), log_odds, strict=True)
+    return [(question, predicted(question, softmax(row))) for question, row in each]
 
 
 def _gold_found(run: Run, split: str) -> Array:
@@ -412,11 +360,9 @@ def _score(run: Run, split: str) -> tuple[Scores, Cases]:
     return Scores(asked, [run.config.task], np.zeros_like(position), position, {"full": right}, flags), {}
 
 
-OPEN_BOOK = Study(
-    "openbook", OpenBookConfig, configure_open_book, _provenance, _train, _score, resamples="stories", predict=_predict
-)
+OPEN_BOOK = Study("openbook", OpenBookConfig, configure_open_book, _provenance, _train, _score, "stories", _predict)
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #80189e5c
+# %% ../../nbs/pretrained/03_open_book.ipynb #2c5ed746
 SHIPPED = WEIGHTS / "open-book.safetensors"
 
 
@@ -428,29 +374,29 @@ class OpenBookAnswerer(Answerer):
     "A tuned cross-encoder with its retriever."
 
     def __init__(self, path: str, device: torch.device) -> None:
-        self.encoder, kind = load_adapters(Path(path or SHIPPED), device)
-        self.retriever = Retriever(self.encoder.config.retriever, device)
-        self.notes = [SAMPLE_READER_NOTICE] if kind == "sample" else []
-
-    def _look_up(self, questions: Sequence[Question], book: dict[str, Fact]) -> list[list[Claim]]:
-        return Library(self.retriever, book, self.encoder.config.facts).look_up(questions)
+        self.tuned = load_adapters(Path(path or SHIPPED), device)
+        self.retriever, self.count = Retriever(self.tuned.config.retriever, device), self.tuned.config.facts
+        self.notes = [SAMPLE_READER_NOTICE] if self.tuned.kind == "sample" else []
 
     def predict(self, questions: Sequence[Question], kb: Path | Facts | None = None) -> list[Prediction]:
         if not kb and not any(one.facts or one.story for one in questions):
             say("There are no facts and no story, so the model answers from what it knows. Give facts with --kb.")
-        return predictions_of(questions, self.encoder.read(self._look_up(questions, read_book(kb) if kb else {})))
+        claims = claims_of(self.retriever, list(read_book(kb)) if kb else [], self.count, questions)
+        return list(map(predicted, questions, map(softmax, self.tuned.read(_pairs(claims)))))
 
     def explain(self, question: Question, kb: Path | Facts | None = None) -> tuple[dict[str, float], Evidence]:
         book = read_book(kb) if kb else {}
         asked, options = capitalised(question.question, {"i"}, starts=[0]), tuple(map(uncased, question.options))
-        [claims] = self._look_up([Question(1, uncased(question.story), asked, options)], book)
+        [claims] = claims_of(
+            self.retriever, list(book), self.count, [Question(1, uncased(question.story), asked, options)]
+        )
         facts = list(dict.fromkeys(fact for claim in claims for fact in claim.facts))
         log_odds: dict[Claim, float] = {}  # a claim that a removal leaves as it was is not read again
 
         def read_without(removals: Removals) -> list[Array]:
             readings = [_without(claims, [facts[n] for n in removal]) for removal in removals]
             unread = list(dict.fromkeys(claim for reading in readings for claim in reading if claim not in log_odds))
-            log_odds.update(zip(unread, self.encoder.read([unread])[0].tolist(), strict=True))
+            log_odds.update(zip(unread, self.tuned.read(_pairs([unread]))[0].tolist(), strict=True))
             return [softmax(np.array([log_odds[claim] for claim in reading])) for reading in readings]
 
         [probabilities] = read_without([[]])

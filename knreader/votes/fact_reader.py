@@ -6,28 +6,27 @@
 __all__ = ['VOTING', 'VotingBatch', 'VotingBatcher', 'Hints', 'FactReader', 'with_story', 'fit_votes', 'VotingAnswerer',
            'save_votes']
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #1154d570
+# %% ../../nbs/votes/03_fact_reader.ipynb #a70c3cbd
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..cloze.additions import assemble
 from ..cloze.as_reader import ASReader, attention_sum
 from ..cloze.batches import Batch, Batcher
 from ..cloze.dataset import Config, Dataset, Split, Vocabulary, configure
 from ..cloze.prepare import provenance
-from ..cloze.readers import CLOZE, TRIED, NetworkAnswerer, keep_trained, run_dataset
+from ..cloze.readers import CLOZE, TRIED, NetworkAnswerer, network_reader, run_dataset, train_reader
 from ..cloze.training import Progress, Trained, correctness, fit, load_checkpoint, new_reader, scoring_rows
 from ..core.cache import Array, digest, group
 from ..core.checkpoints import as_arrays, as_tensors, open_checkpoint, write_checkpoint
-from ..core.readers import Cases, Evidence, Provenance, Reader, Run, Scores, add_reader, defaults
+from ..core.readers import Cases, Evidence, Provenance, Run, Scores, add_reader, defaults
 from ..data.cbt import PackedQuestions
 from ..kernels.bigru import upload
 from ..knowledge.effects import Span, Tally, Voter, shaded
@@ -125,7 +124,7 @@ class FactReader(ASReader):
         votes = self.votes(batch.compared, reading.states[: len(story)])
         return (story + by_candidate(votes, batch.compared, story.shape)).log_softmax(1)
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #1f2481c0
+# %% ../../nbs/votes/03_fact_reader.ipynb #fe8e5154
 def with_story(config: Config, story: Trained) -> Trained:
     "A fact-reader with this story reader and the shipped matchers, in which nothing else is trained yet."
     with torch.random.fork_rng([]):
@@ -139,18 +138,13 @@ def with_story(config: Config, story: Trained) -> Trained:
 
 
 def fit_votes(
-    config: Config,
-    dataset: Dataset,
-    story: Trained,
-    device: torch.device,
-    resume: Path | None = None,
-    deadline: float = math.inf,
+    config: Config, dataset: Dataset, story: Trained, device: torch.device, **options: Any
 ) -> tuple[Trained, Progress]:
-    "Train the hints and the strength."
+    "Train the hints and the strength, with the `options` of `fit`."
     shorter = replace(config, budget=-(-config.budget // 2))
-    return fit(shorter, dataset, device, resume, deadline, start=with_story(config, story))
+    return fit(shorter, dataset, device, start=with_story(config, story), **options)
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #03b320aa
+# %% ../../nbs/votes/03_fact_reader.ipynb #b0f387b0
 def _provenance(config: Config) -> Provenance:
     kinds, origins = provenance(config)
     return kinds, origins | {"matchers": digest(WEIGHTS / "meanings.safetensors", WEIGHTS / "matchers.safetensors")}
@@ -158,11 +152,9 @@ def _provenance(config: Config) -> Provenance:
 
 def _train(run: Run) -> None:
     story = run.prerequisite(configure(**run.config.stored() | {"model": "as-reader"}))
-    dataset = run_dataset(run)
-    trained, progress = fit_votes(run.config, dataset, load_checkpoint(story), run.device, run.resume, run.deadline)
-    keep_trained(run, trained, progress)
-    assert isinstance(trained.reader, FactReader)
-    run.training |= {"story": story.parent.name, "strength": round(trained.reader.strength().item(), 3)}
+    reader = train_reader(run, partial(fit_votes, story=load_checkpoint(story)))
+    assert isinstance(reader, FactReader)
+    run.training |= {"story": story.parent.name, "strength": round(reader.strength().item(), 3)}
 
 
 def _score(run: Run, split: str) -> tuple[Scores, Cases]:
@@ -258,7 +250,7 @@ class VotingAnswerer(NetworkAnswerer):
         cause = "Warning: many facts vote, each as strongly as one that was chosen for the question."
         return [f"{cause} If most are beside the point, give a fact strength near ConceptNet's, {low:.2f}."]
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #6f143a85
+# %% ../../nbs/votes/03_fact_reader.ipynb #74eb0f2c
 def save_votes(path: Path, reader: FactReader) -> None:
     "Write the settings, the hints and the strength."
     trained = {f"weights/{name}": weight.data for name, weight in reader.named_parameters() if weight.requires_grad}
@@ -279,8 +271,4 @@ def _load(path: str, device: torch.device) -> VotingAnswerer:
 
 _RECIPE = {"source": "all", "retrieval": "question"}  # any relation may say what a word is
 _UNUSED = defaults(Config, "memory gamma start mixing") | {"interactions": "ctx-ctx"}
-add_reader(
-    Reader(
-        "fact-reader", "cloze", VOTING, _load, FactReader, partial(assemble, FactReader), recipe=_RECIPE, fixed=_UNUSED
-    )
-)
+add_reader(replace(network_reader("fact-reader", FactReader), study=VOTING, load=_load, recipe=_RECIPE, fixed=_UNUSED))

@@ -4,18 +4,17 @@
 
 # %% auto #0
 __all__ = ['SYNONYMS', 'LINK', 'MOST_TRIED', 'with_a_blank', 'matches', 'reworded', 'links', 'tally', 'capitalised', 'recased',
-           'ChoiceAnswerer', 'WindowAnswerer', 'JointAnswerer', 'load_joint']
+           'Reply', 'ChoiceAnswerer', 'window_replies', 'joint_answerer', 'load_joint']
 
-# %% ../../nbs/votes/04_options.ipynb #5d586e22
+# %% ../../nbs/votes/04_options.ipynb #efdd77bb
 import re
-from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,16 +22,7 @@ from scipy.special import softmax
 
 from ..core.cache import Array, Arrays
 from ..core.files import counted
-from knreader.core.readers import (
-    BLANKS,
-    Answerer,
-    Evidence,
-    Fact,
-    Prediction,
-    Question,
-    add_reader,
-    pick,
-)
+from ..core.readers import BLANKS, Answerer, Evidence, Fact, Prediction, Question, add_reader, predicted
 from ..data.cbt import from_tokens, pack_questions
 from ..data.mctest import MAX_STORY
 from ..data.sources import SAMPLE_READER_NOTICE
@@ -41,10 +31,9 @@ from ..knowledge.effects import Removals, Span, Tally, Voter, shaded, spans_of, 
 from ..knowledge.facts import Facts
 from ..knowledge.search import content, facts_for_options, held_by, options_in, pasted, words_of
 from ..mctest.baselines import ABSENT, as_prose, story_sentences, window_terms
-from ..mctest.entailment import Entailment, entailed
 from ..mctest.features import ParsedQuestion, parse_questions
-from ..mctest.joint import SHIPPED, Joint, Saved, load_networks, read
-from ..mctest.runs import AS_RTE, SLIDING_WINDOW, WINDOW_DISTANCE
+from ..mctest.joint import SHIPPED, Joint, Saved, load_networks
+from ..mctest.runs import AS_RTE, SLIDING_WINDOW, WINDOW_DISTANCE, Reads, joint_reads
 from ..mctest.statements import make_statements, parse
 from knreader.votes.matching import (
     NEGATORS,
@@ -250,117 +239,109 @@ def _beyond_votes(options: Sequence[str]) -> list[str]:
         if not options_in(own, lemmas)
     ]
 
-# %% ../../nbs/votes/04_options.ipynb #5fe49e99
+# %% ../../nbs/votes/04_options.ipynb #15b0f1bc
+class Reply(NamedTuple):
+    "What a reader makes of a question, from its story alone."
+
+    probabilities: Array
+    sentences: Sequence[Sentence] = ()  # of the story, if it chooses among them
+    selection: Iterable[float] = ()  # the probability of each
+    statements: Sequence[dict[str, Any]] = ()  # what each option was turned into, and how that scored
+
+
+def _lower_cased(typed: Question) -> Question:
+    options = tuple(map(uncased, typed.options))
+    return replace(typed, story=uncased(typed.story), question=uncased(typed.question), options=options)
+
+
+def _looks(reply: Reply, shown: Question) -> Evidence:
+    "Where in the story it looked, and each option's statement."
+    if not (shown.story and reply.sentences):
+        return {"sentence": None, "statements": []}
+    attention = shaded(_sentence_spans(reply.sentences, shown.story), reply.selection)
+    best = max(attention, key=lambda place: place["weight"])
+    statements = [{"option": option} | one for option, one in zip(shown.options, reply.statements, strict=True)]
+    return {"attention": attention, "sentence": shown.story[best["start"] : best["end"]], "statements": statements}
+
+# %% ../../nbs/votes/04_options.ipynb #4231f542
+@dataclass
 class ChoiceAnswerer(Answerer):
     "A reader of multiple-choice questions."
 
-    @abstractmethod
-    def probabilities(self, questions: Sequence[Question]) -> list[Array]:
-        "Those of each question's options, from its story alone."
-
-    def reasons(self, question: Question) -> tuple[Array, Evidence]:
-        "The same for one question, with any `attention` to its sentences and the `statements` of its options."
-        return self.probabilities([question])[0], {}
-
-    def cased(self, typed: Question) -> Question:
-        "A typed question in the letter case that this reader needs."
-        options = tuple(map(uncased, typed.options))
-        return replace(typed, story=uncased(typed.story), question=uncased(typed.question), options=options)
+    read: Callable[[Sequence[Question]], list[Reply]]
+    cased: Callable[[Question], Question] = _lower_cased  # puts a typed question into the letter case that it needs
+    counts_votes: bool = False
+    words: Collection[str] = ()
+    notes: Sequence[str] = ()
 
     def predict(self, questions: Sequence[Question], kb: Path | Facts | None = None) -> list[Prediction]:
         each = facts_for_options(questions, kb)
-        rows = self.probabilities(questions if self.counts_votes else list(map(pasted, questions, each)))
+        replies = self.read(questions if self.counts_votes else list(map(pasted, questions, each)))
+        rows = [reply.probabilities for reply in replies]
         if self.counts_votes and (kb or any(each)):
             for n in counted(range(len(rows)), "Counting votes", len(rows), "questions"):
                 if kb or each[n]:
                     rows[n] = tally(as_prose(questions[n]), rows[n], each[n], self.strength).probabilities()
-        return [Prediction(pick(row, one.options), row) for one, row in zip(questions, rows, strict=True)]
+        return list(map(predicted, questions, rows))
 
     def explain(self, question: Question, kb: Path | Facts | None = None) -> tuple[dict[str, float], Evidence]:
         [facts] = facts_for_options([question], kb)
         shown = question if self.counts_votes else _with_facts(question, facts)
         cased = self.cased(shown)
-        probabilities, found = self.reasons(cased)
-        scores = dict(zip(question.options, probabilities.tolist(), strict=True))
+        [reply] = self.read([cased])
 
         def read_without(removals: Removals) -> list[Array]:
             kept = ([fact for n, fact in enumerate(facts) if n not in removal] for removal in removals)
-            return self.probabilities([self.cased(_with_facts(question, some)) for some in kept])
+            return [one.probabilities for one in self.read([self.cased(_with_facts(question, some)) for some in kept])]
 
         if self.counts_votes and kb is not None:
-            count = tally(cased, probabilities, facts, self.strength)
+            count = tally(cased, reply.probabilities, facts, self.strength)
             scores = dict(zip(question.options, count.probabilities().tolist(), strict=True))
-            found |= count.evidence(scores, tried=len(facts))
+            found = count.evidence(scores, tried=len(facts))
             notes = _beyond_votes(question.options) if facts else []
             is_used = count.strength == 0 or any(voter.votes for voter in count.facts)
         else:
-            found |= taken_away(facts, scores, read_without, MOST_TRIED)
+            scores = dict(zip(question.options, reply.probabilities.tolist(), strict=True))
+            found = taken_away(facts, scores, read_without, MOST_TRIED)
             notes, is_used = [], bool(facts)
         if (kb or not shown.story) and not is_used:
             outcome = "the story decides" if shown.story else "with no story, the answer is a guess"
             notes.append(f"Warning: no fact ties an option to the question, so {outcome}.")
+        return scores, found | _looks(reply, shown) | {"story": shown.story, "notes": notes}
 
-        likeliest = max(found.get("attention", []), key=lambda place: place["weight"], default=None)
-        statements = zip(question.options, found.get("statements", []), strict=False)
-        found["sentence"] = shown.story[likeliest["start"] : likeliest["end"]] if likeliest else None
-        found["statements"] = [{"option": option} | statement for option, statement in statements]
-        return scores, found | {"story": shown.story, "notes": notes}
-
-# %% ../../nbs/votes/04_options.ipynb #36119cb6
-@dataclass
-class WindowAnswerer(ChoiceAnswerer):
+# %% ../../nbs/votes/04_options.ipynb #4017d5ec
+def window_replies(weights: tuple[float, float], questions: Sequence[Question]) -> list[Reply]:
     "A baseline, with given weights for the window and the distance."
+    return [Reply(softmax(row[row > ABSENT])) for row in window_terms(questions) @ weights]
 
-    weights: tuple[float, float]
+# %% ../../nbs/votes/04_options.ipynb #d6ca2200
+def _joint_reply(parsed: ParsedQuestion, reading: Arrays, shown: Sequence[str]) -> Reply:
+    best = reading["selection"].argmax()
+    columns = {"statement": [text[:1].upper() + text[1:] for text in map(written, parsed.statements)]}
+    columns |= {name: reading[name][best].tolist() for name in ("linguistic", "rte", "beta")}
+    columns |= {name: reading[name].tolist() for name in shown if name in reading}
+    statements = [{name: column[n] for name, column in columns.items()} for n in np.argsort(parsed.order)]
+    return Reply(parsed.as_given(reading["answers"]), parsed.sentences, reading["selection"], statements)
 
-    def probabilities(self, questions: Sequence[Question]) -> list[Array]:
-        return [softmax(row[row > ABSENT]) for row in window_terms(questions) @ self.weights]
 
-# %% ../../nbs/votes/04_options.ipynb #dabe8148
-class JointAnswerer(ChoiceAnswerer):
-    "A trained joint reader."
+def joint_answerer(saved: Saved, reads: Reads, shown: Sequence[str] = ()) -> ChoiceAnswerer:
+    "A reader that rests on a joint reader. `shown` names any more arrays of a reading to show for each option."
 
-    counts_votes = True
-
-    def __init__(self, saved: Saved) -> None:
-        reader = saved.find(Joint)
-        assert reader
-        self.saved, self.reader, self.words = saved, reader, reader.selector.matcher.words
-        self.notes = [SAMPLE_READER_NOTICE] if saved.kind == "sample" else []
-
-    def read(self, parsed: Sequence[ParsedQuestion]) -> list[Arrays]:
-        "What it makes of some parsed questions."
-        rte = self.saved.find(Entailment)
-        return read(self.reader, parsed, entailed(rte, parsed) if rte else None)
-
-    def cased(self, typed: Question) -> Question:
-        return recased(typed)
-
-    def probabilities(self, questions: Sequence[Question]) -> list[Array]:
+    def replies(questions: Sequence[Question]) -> list[Reply]:
         parsed = parse_questions(questions)
-        return [one.as_given(reading["answers"]) for one, reading in zip(parsed, self.read(parsed), strict=True)]
+        return [_joint_reply(one, reading, shown) for one, reading in zip(parsed, reads(parsed), strict=True)]
 
-    def statement(self, parsed: ParsedQuestion, reading: Arrays, option: int) -> dict[str, Any]:
-        "One option's statement, and its scores."
-        text, best = written(parsed.statements[option]), reading["selection"].argmax()
-        scores = {name: float(reading[name][best, option]) for name in ("linguistic", "rte", "beta")}
-        return {"statement": text[:1].upper() + text[1:]} | scores
+    reader, notes = saved.find(Joint), [SAMPLE_READER_NOTICE] if saved.kind == "sample" else []
+    assert reader
+    return ChoiceAnswerer(replies, recased, counts_votes=True, words=reader.selector.matcher.words, notes=notes)
 
-    def reasons(self, question: Question) -> tuple[Array, Evidence]:
-        [parsed] = parse_questions([question])
-        [reading] = self.read([parsed])
-        found: Evidence = {}
-        if question.story:
-            found["attention"] = shaded(_sentence_spans(parsed.sentences, question.story), reading["selection"])
-            found["statements"] = [self.statement(parsed, reading, option) for option in np.argsort(parsed.order)]
-        return parsed.as_given(reading["answers"]), found
-
-# %% ../../nbs/votes/04_options.ipynb #ec56a686
-def load_joint(path: str, device: torch.device) -> JointAnswerer:
+# %% ../../nbs/votes/04_options.ipynb #f5118c68
+def load_joint(path: str, device: torch.device) -> ChoiceAnswerer:
     "The joint reader of a checkpoint, or the shipped one."
-    return JointAnswerer(load_networks(Path(path or SHIPPED), device))
+    saved = load_networks(Path(path or SHIPPED), device)
+    return joint_answerer(saved, joint_reads(saved, device))
 
 
 add_reader(replace(AS_RTE, load=load_joint))
-add_reader(replace(SLIDING_WINDOW, load=lambda path, device: WindowAnswerer(weights=(1, 0))))
-add_reader(replace(WINDOW_DISTANCE, load=lambda path, device: WindowAnswerer(weights=(1, 10))))
+add_reader(replace(SLIDING_WINDOW, load=lambda path, device: ChoiceAnswerer(partial(window_replies, (1, 0)))))
+add_reader(replace(WINDOW_DISTANCE, load=lambda path, device: ChoiceAnswerer(partial(window_replies, (1, 10)))))
