@@ -160,6 +160,11 @@ def test_mistakes_are_named(cli, arguments, words):
     assert Path("story.txt").read_text() == STORY
 
 
+def test_a_checkpoint_is_read_by_the_reader_that_it_holds():
+    misnamed = ask(STORY, QUESTION, CANDIDATES, model=f"fact-reader:{SHIPPED['as-reader']}")
+    assert misnamed.scores == ask(STORY, QUESTION, CANDIDATES, model="as-reader").scores
+
+
 def test_bad_files_are_named(cli):
     stories = {b"\n": "empty", "Renée".encode("latin-1"): "UTF-8", STORY.encode("utf-16"): "UTF-8"}
     for content, cause in (stories | {b"hen " * 100_001: "limit of 100,000 words"}).items():

@@ -56,17 +56,14 @@ def _story(given: str | Path | None, is_needed: bool) -> str:
         return ""
     return tidy(without_notes(without_licence(as_seen(text))), "the story", MAX_STORY)
 
-# %% ../../nbs/answers/02_asking.ipynb #5e301b4b
+# %% ../../nbs/answers/02_asking.ipynb #6fd8f6a2
 MAX_OPTIONS = 26
 
 
 def _candidates(given: str | Iterable[str] | None) -> tuple[str, ...]:
     if given is None:
         return ()
-    words = typed_candidates(given if isinstance(given, str) else _texts(given, "candidates"))
-    if len(words) < 2:
-        raise InputError("give at least two candidates, between commas")
-    return words
+    return typed_candidates(given if isinstance(given, str) else _texts(given, "candidates"))
 
 
 def _options(given: Sequence[str]) -> dict[str, str]:

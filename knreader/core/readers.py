@@ -277,7 +277,7 @@ def configure_any(preset: str = "auto", **settings: Any) -> Settings:
     "The settings of a run of any study."
     return study_for(settings.get("model", Settings.model)).configure(preset, **settings)
 
-# %% ../../nbs/core/05_readers.ipynb #1d331d6e
+# %% ../../nbs/core/05_readers.ipynb #2fc84dd5
 def _trained_as(path: Path) -> str:
     from knreader.core.checkpoints import open_checkpoint  # which needs torch
 
@@ -294,9 +294,10 @@ def _trained_as(path: Path) -> str:
 def locate(model: str, asks: str) -> tuple[Reader, str]:
     "The reader that a model stands for, and what to load it from. `asks` is the kind of question, for messages."
     name, _, source = model.partition(":")
-    path = Path(os.path.expanduser(model))
-    if name.lower() in reader_names():
+    is_named = name.lower() in reader_names()
+    if is_named and not (source and reader_named(name).study):
         return reader_named(name), source
+    path = Path(os.path.expanduser(source if is_named else model))
     if not os.path.exists(path):
         raise _no_such_model(model, asks)
     path = path / "model.safetensors" if path.is_dir() else path

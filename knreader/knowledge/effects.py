@@ -63,7 +63,7 @@ def shaded(spans: Iterable[Span], weights: Iterable[float]) -> list[dict[str, An
     "Some places in the text, each with its share of the attention."
     return [{"start": start, "end": end, "weight": float(w)} for (start, end), w in zip(spans, weights, strict=True)]
 
-# %% ../../nbs/knowledge/06_effects.ipynb #4d419e0c
+# %% ../../nbs/knowledge/06_effects.ipynb #a9adb467
 def _given(candidates: Sequence[str], story: Sequence[str]) -> dict[str, str]:
     "Each candidate's token, and its spelling."
     found, tokens = dict[str, str](), set(story)
@@ -76,6 +76,8 @@ def _given(candidates: Sequence[str], story: Sequence[str]) -> dict[str, str]:
         if token in found:
             raise InputError(f"the candidate {word!r} is listed twice")
         found[token] = word
+    if len(found) == 1:
+        raise InputError("give at least two candidates, between commas")
     return found
 
 
