@@ -151,6 +151,7 @@ def test_a_large_table_is_indexed_once_and_again_when_it_changes(capsys):
         (["--option", "a", "--option", "b", "--model", "knreader"], ["multiple choice"]),
         (["--model", "as-reader", "--kb", "facts.csv"], ["no memory"]),
         (["--model", "as-rte"], ["cloze"]),
+        (["--model", f"fact-reader:{SHIPPED['as-reader']}"], ["of as-reader, not of fact-reader"]),
         (["--kb", "nowhere.csv"], ["nowhere.csv"]),
         (["--html", "story.txt"], ["one of the inputs"]),
     ],
@@ -158,11 +159,6 @@ def test_a_large_table_is_indexed_once_and_again_when_it_changes(capsys):
 def test_mistakes_are_named(cli, arguments, words):
     assert asked(cli, *arguments).refused(*words)
     assert Path("story.txt").read_text() == STORY
-
-
-def test_a_checkpoint_is_read_by_the_reader_that_it_holds():
-    misnamed = ask(STORY, QUESTION, CANDIDATES, model=f"fact-reader:{SHIPPED['as-reader']}")
-    assert misnamed.scores == ask(STORY, QUESTION, CANDIDATES, model="as-reader").scores
 
 
 def test_bad_files_are_named(cli):

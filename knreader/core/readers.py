@@ -277,7 +277,7 @@ def configure_any(preset: str = "auto", **settings: Any) -> Settings:
     "The settings of a run of any study."
     return study_for(settings.get("model", Settings.model)).configure(preset, **settings)
 
-# %% ../../nbs/core/05_readers.ipynb #2fc84dd5
+# %% ../../nbs/core/05_readers.ipynb #077782b4
 def _trained_as(path: Path) -> str:
     from knreader.core.checkpoints import open_checkpoint  # which needs torch
 
@@ -294,10 +294,12 @@ def _trained_as(path: Path) -> str:
 def locate(model: str, asks: str) -> tuple[Reader, str]:
     "The reader that a model stands for, and what to load it from. `asks` is the kind of question, for messages."
     name, _, source = model.partition(":")
-    is_named = name.lower() in reader_names()
-    if is_named and not (source and reader_named(name).study):
-        return reader_named(name), source
-    path = Path(os.path.expanduser(source if is_named else model))
+    path = Path(os.path.expanduser(model))
+    if name.lower() in reader_names():
+        reader = reader_named(name)
+        if source and reader.study and (held := _trained_as(Path(source))) != reader.name:
+            raise InputError(f"{source}: a checkpoint of {held}, not of {reader.name}; give the path alone")
+        return reader, source
     if not os.path.exists(path):
         raise _no_such_model(model, asks)
     path = path / "model.safetensors" if path.is_dir() else path

@@ -7,7 +7,7 @@ __all__ = ['RANKER', 'SHORTLIST', 'Reads', 'Readings', 'MCTEST', 'TEACHER', 'ENT
            'SLIDING_WINDOW', 'WINDOW_DISTANCE', 'run_provenance', 'question_sets', 'split_parsed', 'taught_by',
            'shortlist', 'entailed_by', 'externals', 'joint_reads', 'predictions']
 
-# %% ../../nbs/mctest/08_runs.ipynb #866df521
+# %% ../../nbs/mctest/08_runs.ipynb #8d501ec6
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -39,7 +39,7 @@ from knreader.core.readers import (
 )
 from ..data.mctest import answer_file, by_story, mctest_questions, read_scores
 from ..data.question_files import own_provenance, own_splits
-from ..data.sources import SPLITS, Source, choice_source, companions, resolve, vector_source
+from ..data.sources import SPLITS, Source, companions, resolve, source_of, vector_source
 from ..data.text import NO_VECTORS, Vectors, load_vectors, written
 from .baselines import FIXES, ChoiceConfig, configure_choice, fit_weights, stacked, window_terms
 from .entailment import Entailment, entailed, label_probabilities, load_pairs, train_entailment
@@ -59,7 +59,7 @@ from knreader.mctest.training import (
     train_joint,
 )
 
-# %% ../../nbs/mctest/08_runs.ipynb #28b8e750
+# %% ../../nbs/mctest/08_runs.ipynb #39e3ab54
 def _companion(config: ChoiceConfig) -> str:
     "The suffix of the companion files that a run needs, if any."
     return ".scores" if config.model == "window-rte" else ".statements.tsv" if config.statements == "official" else ""
@@ -68,7 +68,7 @@ def _companion(config: ChoiceConfig) -> str:
 def _lacking(config: ChoiceConfig) -> str:
     if not (suffix := _companion(config)):
         return ""
-    sources = [choice_source("MCTest", split, config.data) for split in SPLITS]
+    sources = [source_of("MCTest", split, config.data) for split in SPLITS]
     there = all(source.kind != "sample" and companions(source.paths, suffix) for source in sources)
     return "" if there and not config.questions else f"this needs MCTest's own mc*{suffix} files in the data folder"
 
@@ -79,7 +79,7 @@ def run_provenance(config: ChoiceConfig, others: Mapping[str, Source]) -> Proven
         raise InputError(why)
     kinds, origins = own_provenance(config.questions) if config.questions else ({}, {})
     for split in () if config.questions else SPLITS:
-        source = choice_source(config.task, split, config.data)
+        source = source_of(config.task, split, config.data)
         beside = list(map(answer_file, source.paths)) if config.task == "MCTest" else []
         beside += companions(source.paths, suffix) if (suffix := _companion(config)) else ()
         kinds[split], origins[split] = source.kind, digest(source.paths, beside)
@@ -96,9 +96,9 @@ def _vectors(config: ChoiceConfig) -> Vectors:
     paths = _vector_source(config).paths
     return load_vectors(paths[0]) if paths else NO_VECTORS
 
-# %% ../../nbs/mctest/08_runs.ipynb #07d5aa4b
+# %% ../../nbs/mctest/08_runs.ipynb #9c6f5292
 def _paths(config: ChoiceConfig, split: str) -> tuple[Path, ...]:
-    return choice_source(config.task, split, config.data).paths
+    return source_of(config.task, split, config.data).paths
 
 
 def question_sets(config: ChoiceConfig, split: str) -> list[list[Question]]:
@@ -292,10 +292,10 @@ def predictions(readings: Callable[[Run, str], Readings], run: Run, split: str) 
     pairs = zip(*readings(run, split), strict=True)
     return [(one.question, predicted(one.question, one.as_given(reading["answers"]))) for one, reading in pairs]
 
-# %% ../../nbs/mctest/08_runs.ipynb #9e12e07d
+# %% ../../nbs/mctest/08_runs.ipynb #243ec24e
 def _provenance(config: ChoiceConfig) -> Provenance:
     tasks = [other.task for other in externals(config).values()] if config.task == "MCTest" else []
-    others = {f"{task} training": choice_source(task, "train", config.data) for task in tasks}
+    others = {f"{task} training": source_of(task, "train", config.data) for task in tasks}
     return run_provenance(config, {"vectors": _vector_source(config)} | others)
 
 
