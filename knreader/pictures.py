@@ -6,7 +6,7 @@
 __all__ = ['STORY', 'QUESTION', 'CANDIDATES', 'FACTS', 'CHOICE', 'OPTIONS', 'running_split', 'running_batch', 'bars', 'shades',
            'Box', 'diagram']
 
-# %% ../nbs/pictures.ipynb #cc5176a8
+# %% ../nbs/pictures.ipynb #fcdfc559
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,8 +15,7 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 import torch
-from matplotlib.figure import Figure
-from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patches import Rectangle
 
 from .cloze.batches import Batch, Batcher
 from .cloze.dataset import Split, Vocabulary
@@ -24,7 +23,7 @@ from .core.readers import Fact
 from .data.cbt import from_tokens, pack_questions
 from .data.text import tokenize
 from .knowledge.facts import collect
-from .study.exhibits import COLOURS, Plot, theme
+from .study.exhibits import COLOURS, Plot, new_figure
 
 # %% ../nbs/pictures.ipynb #a6e631e3
 STORY = (
@@ -64,7 +63,7 @@ def running_batch(vocabulary: Vocabulary, facts: Sequence[tuple[str, str, str]] 
     "The same, ready for a reader."
     return Batcher(running_split(facts), vocabulary, torch.device("cpu"))(np.arange(1))
 
-# %% ../nbs/pictures.ipynb #fa5ebaee
+# %% ../nbs/pictures.ipynb #b2a114c0
 def _inches(labels: Iterable[object]) -> float:
     "About the width of the longest label."
     return 0.3 + max(len(str(label)) for label in labels) / 13  # 13 letters to the inch
@@ -72,19 +71,17 @@ def _inches(labels: Iterable[object]) -> float:
 
 def bars(values: pd.DataFrame, title: str, note: str = "") -> Plot:
     "A panel for each column, and a bar for each row."
-    with theme():
-        size = _inches(values.index) + 3 * values.shape[1], 0.8 + 0.25 * len(values)
-        figure = Figure(size, layout="constrained")
-        [axes] = figure.subplots(1, values.shape[1], sharey=True, squeeze=False)
-        for axis, (name, column) in zip(axes, values.items(), strict=True):
+    size = _inches(values.index) + 3 * values.shape[1], 0.8 + 0.25 * len(values)
+    with new_figure(size, values.shape[1], sharey=True) as figure:
+        for axis, (name, column) in zip(figure.axes, values.items(), strict=True):
             colours = [COLOURS[0 if value >= 0 else 3] for value in column]
             drawn = axis.barh(range(len(column)), column, color=colours)
             axis.bar_label(drawn, fmt="{:.0f}" if column.dtype == int else "{:z.2f}", padding=3)
             axis.margins(x=0.25, y=0.02)  # room for those labels
             axis.set_xlabel(str(name))
             axis.grid(axis="y", visible=False)
-        axes[0].set_yticks(range(len(values)), values.index)
-        axes[0].invert_yaxis()
+        axis.set_yticks(range(len(values)), values.index)
+        axis.invert_yaxis()
     return Plot("bars", title, figure, note)
 
 
@@ -92,17 +89,15 @@ def shades(values: pd.DataFrame, title: str, unit: str, note: str = "") -> Plot:
     "A table, with each cell shaded by its value."
     signed = bool((values < 0).any(axis=None))
     colours = {"cmap": "vlag_r", "center": 0} if signed else {"cmap": "Blues", "vmin": 0}
-    with theme():
-        width = _inches(values.index) + _inches(values.columns) * values.shape[1]
-        size = 1 + width, 1 + 0.27 * len(values)  # an inch more for the scale
-        figure = Figure(size, layout="constrained")
-        axis = figure.subplots()
+    width = _inches(values.index) + _inches(values.columns) * values.shape[1]
+    with new_figure((1 + width, 1 + 0.27 * len(values))) as figure:  # an inch more for the scale
+        [axis] = figure.axes
         options = {"xticklabels": True, "yticklabels": True, "cbar_kws": {"label": unit}}
         sns.heatmap(values, annot=True, fmt="z.2f", ax=axis, **options, **colours)
         axis.tick_params("y", rotation=0)
     return Plot("shades", title, figure, note)
 
-# %% ../nbs/pictures.ipynb #4a59fe82
+# %% ../nbs/pictures.ipynb #cc2de3f4
 class Box(NamedTuple):
     "One step of a diagram."
 
@@ -116,23 +111,18 @@ def diagram(title: str, boxes: Mapping[str, Box], paths: Iterable[str]) -> Plot:
     "Boxes, and arrows along paths such as `story encoder answer`."
     columns = 1 + max(box.column for box in boxes.values())
     rows = 1 + max(box.row for box in boxes.values())
-    width, height = 0.86, 0.58  # of a box, which leaves room for the arrows
-    with theme():
-        figure = Figure((2.5 * columns, 0.8 * rows))
-        axis = figure.add_axes((0, 0, 1, 1))
+    with new_figure((2.5 * columns, 0.8 * rows)) as figure:
+        [axis] = figure.axes
         axis.set(xlim=(-0.5, columns - 0.5), ylim=(-0.5, rows - 0.5))
         axis.set_axis_off()
+        width, height = 0.86, 0.58  # of a box, which leaves room for the arrows
         shapes = {}
         for name, box in boxes.items():
             corner = box.column - width / 2, box.row - height / 2
             colour = COLOURS[1 if box.outside else 0]
-            shapes[name] = Rectangle(corner, width, height, fc=(*colour, 0.2), ec=colour)
-            axis.add_patch(shapes[name])
+            shapes[name] = axis.add_patch(Rectangle(corner, width, height, fc=(*colour, 0.2), ec=colour))
             axis.text(box.column, box.row, box.words, ha="center", va="center", size=9)
-        for names in map(str.split, paths):
-            for start, end in pairwise(names):
-                ends = [(boxes[name].column, boxes[name].row) for name in (start, end)]
-                arrow = FancyArrowPatch(*ends, patchA=shapes[start], patchB=shapes[end])
-                arrow.set(arrowstyle="-|>", mutation_scale=12, color="0.3")
-                axis.add_patch(arrow)
+        for start, end in (pair for path in paths for pair in pairwise(path.split())):
+            arrow = {"arrowstyle": "-|>", "color": "0.3", "patchA": shapes[start], "patchB": shapes[end]}
+            axis.annotate("", boxes[end][:2], boxes[start][:2], arrowprops=arrow)
     return Plot("diagram", title, figure, "")

@@ -1,6 +1,7 @@
 """The pack for a GPU box, run where torch, numpy and safetensors are the only libraries."""
 
 import json
+import math
 import os
 import shutil
 import signal
@@ -46,9 +47,10 @@ def test_it_runs_to_the_end_in_slices(cli, tmp_path, monkeypatch):
     assert "No module named 'tqdm'" in shell(sys.executable, "-S", "-c", "import tqdm").err
 
     command = [sys.executable, "-S", "knreader-pack/run.py", "--device", "cpu", "--seeds", "1"]
-    slices = [shell(*command, "--minutes", minutes, "--workers", n) for minutes, n in [(0, 1), (0, 1), (5, 2)]]
-    assert [one.status for one in slices] == [3, 3, 0], slices
-    assert "Passed" in slices[0].err and "Passed" not in slices[1].err and "Resuming" in slices[2].err
+    paused = [shell(*command, "--minutes", 0, "--workers", workers) for workers in (1, 1, 1, 2)]
+    assert [(one.status, one.err.count("Passed")) for one in paused] == [(3, 1), (3, 1), (3, 1), (3, 0)], paused
+    last = shell(*command, "--workers", 2)
+    assert last.status == 0 and last.err.count("Resuming") == 2, last.err
 
     for plan, cause in {"[[runs]]\nfacts = 20": "no data for a run", 'experiments = ["facts"]': "[[runs]]"}.items():
         Path("other.toml").write_text(f'preset = "smoke"\n{plan}')
@@ -82,9 +84,10 @@ def test_it_goes_on_in_a_folder_that_has_been_checked_and_archives_each_run(cli,
     cpu, out = torch.device("cpu"), Path("knreader-pack/out")
     passed = [check.__name__ for check in checks_for(cpu)]
     write_json(out / "checks.json", {"version": 1, "machine": machine(cpu), "passed": passed})
-    write_json(out / "results/measured/speed_cpu.json", {})
+    write_json(speed := out / "results/measured/speed_cpu.json", {"data": "stand-in"})
     run = partial(pack.main, out.parent)
     assert run(["--device", "cpu", "--seeds", "0"]) == 0 and not (out / "runs").exists()
+    assert json.loads(speed.read_text()) == {"data": "stand-in"}
 
     archived, train = [], pack.Workspace.train
 
@@ -117,16 +120,16 @@ def test_the_normalised_reading_comes_last_and_needs_no_more_data():
 
 def test_a_folder_that_is_no_pack_is_refused(capsys):
     assert pack.main(Path("nowhere"), ["--device", "cpu"]) == 2
-    assert "data.safetensors: no such file" in capsys.readouterr().err
+    assert "plan.toml: No such file" in capsys.readouterr().err
 
 
 def test_a_failed_check_is_tried_again_and_keeps_other_devices_out(monkeypatch):
-    flaky = Mock(__name__="learns_and_moves", side_effect=[AssertionError("off by one"), None, None])
-    sound = Mock(__name__="matches_plain_reader")
+    flaky, sound = Mock(side_effect=[AssertionError("off by one"), None, None]), Mock()
 
     def failures(card):
         monkeypatch.setattr(pack, "machine", lambda device: {"device": card})
-        return pack._check([flaky, sound], Path(), torch.device("cpu"))
+        trials = {"learns_and_moves": flaky, "matches_plain_reader": sound}
+        return pack._try_out(trials, Path(), torch.device("cpu"), halfway=math.inf)
 
     assert failures("one") == ["learns_and_moves"]
     assert json.loads(Path("checks.json").read_text())["failed"] == {"learns_and_moves": "AssertionError: off by one"}
@@ -134,6 +137,15 @@ def test_a_failed_check_is_tried_again_and_keeps_other_devices_out(monkeypatch):
         failures("another")
     assert failures("one") == [] and (flaky.call_count, sound.call_count) == (2, 1)
     assert failures("another") == [] and (flaky.call_count, sound.call_count) == (3, 2)
+
+
+def test_a_pause_between_two_checks_forgets_no_failure():
+    cpu, failed = torch.device("cpu"), dict.fromkeys(["matches_plain_reader", "learns_and_moves"], "out of memory")
+    write_json(Path("checks.json"), {"version": 1, "machine": machine(cpu), "passed": [], "failed": failed})
+    with pytest.raises(pack.Paused):
+        pack._try_out(dict.fromkeys(failed, Mock()), Path(), cpu, halfway=-math.inf)
+    with pytest.raises(InputError, match="failed the check learns_and_moves,"):
+        publish_archive(Path("results.zip"), Path("home"))
 
 
 def test_only_real_results_that_fit_are_published():

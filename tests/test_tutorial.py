@@ -64,6 +64,7 @@ def test_a_folder_of_books_and_a_table_end_in_a_verdict():
     assert done.status == 0, done.err
     configs = [json.loads(path.read_text())["config"] for path in Path("runs").glob("*/record.json")]
     assert len(configs) == 9 and len({one["budget"] for one in configs}) == 1
+    assert all(4 * one["validate_every"] >= one["budget"] for one in configs)
     table = Path("runs/figures/verdict.md").read_text(encoding="utf-8")
     assert "can't be told at this size" in table and "own data" in table.lower()
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare', 'deal_books', 'BookQuestions', 'book_questions']
 
-# %% ../../nbs/study/09_compare.ipynb #66819e86
+# %% ../../nbs/study/09_compare.ipynb #37549b67
 import base64
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +24,7 @@ from ..core.readers import Prediction, Question, configure_any, reader_named, re
 from ..core.settings import Settings, checked, refuse_unknown, switch
 from ..data.books import questions_from_books
 from ..data.cbt import describe, pack_questions, write_cbt
-from ..data.question_files import saved_questions
+from ..data.question_files import own_splits, saved_questions
 from ..data.sources import SPLITS
 from ..knowledge.tables import saved_facts
 from .exhibits import Plot, Table, new_figure, provenance_note, source_note
@@ -272,7 +272,7 @@ def deal_books(folder: Path) -> dict[str, list[Path]]:
     tenth = max(1, len(books) // 10)
     return {"train": books[: -2 * tenth], "valid": books[-2 * tenth : -tenth], "test": books[-tenth:]}
 
-# %% ../../nbs/study/09_compare.ipynb #2ea733b7
+# %% ../../nbs/study/09_compare.ipynb #12824454
 _MOST_PASSES = 10
 
 
@@ -290,12 +290,13 @@ def book_questions(books: str | os.PathLike[str], task: str = "CN", preset: str 
     "Make cloze questions from a folder of books. They leave out common nouns (CN) or names (NE)."
     dealt, config = deal_books(Path(str(books)).expanduser()), configure(preset, task=task)
     folder = project_root() / "runs" / "questions" / digest(dealt, config.task, config.reach)
-    rows = {}
     for split, paths in dealt.items():
         reach, held_out = (config.reach, dealt["valid"] + dealt["test"]) if split == "train" else (1, [])
-        questions = list(questions_from_books(paths, config.task, reach=reach, held_out=held_out))
-        write_cbt(folder / f"{split}.txt", questions)
-        rows[split] = {"books": len(paths), "first book": paths[0].name} | describe(pack_questions(questions))
-    table = pd.DataFrame.from_dict(rows, orient="index")
-    budget = min(config.budget, _MOST_PASSES * int(table["questions"]["train"]))
-    return BookQuestions(Path(os.path.relpath(folder)), budget, table, questions[0])
+        write_cbt(folder / f"{split}.txt", questions_from_books(paths, config.task, reach=reach, held_out=held_out))
+    asked = own_splits(os.path.relpath(folder))  # which the runs then find in memory
+    rows = {
+        split: {"books": len(paths), "first book": paths[0].name} | describe(pack_questions(asked[split]))
+        for split, paths in dealt.items()
+    }
+    budget = min(config.budget, _MOST_PASSES * len(asked["train"]))
+    return BookQuestions(Path(os.path.relpath(folder)), budget, pd.DataFrame.from_dict(rows, "index"), asked["test"][0])

@@ -22,7 +22,7 @@ from .exhibits import Plot, Table, estimates_figure, provenance_note, source_not
 from .intervals import FAILS, HOLDS, verdict, verdict_note
 from .results import SPLIT_NAMES, Claim, Condition, Results, compared
 
-# %% ../../nbs/study/06_experiment.ipynb #b5e067b1
+# %% ../../nbs/study/06_experiment.ipynb #eab8275b
 PAPER = "Mihaylov and Frank (2018)"
 
 Exhibit = Table | Plot
@@ -51,8 +51,6 @@ class Experiment:
     group: str = "further"  # the plans that run it name this
     order: int = 100  # its place among the others
     parameters: str = ""  # what its notebook needs, beside the seeds, to make all that is published
-    cited: str = PAPER  # who published the values that its conditions quote
-    seeds_in: str = ""  # TO BE DELETED
 
     @property
     def command(self) -> str:
@@ -81,26 +79,23 @@ def all_experiments() -> dict[str, Experiment]:
     found = [import_module(f"knreader.experiments.{name}").EXPERIMENT for name in names]
     return {one.name: one for one in sorted(found, key=lambda one: (one.order, one.name))}
 
-# %% ../../nbs/study/06_experiment.ipynb #802ac5df
-def _beside_the_paper(experiment: Experiment, results: Results) -> pd.DataFrame:
-    frame = results.accuracies(experiment.conditions)
-    frame[["Paper valid", "Paper test"]] = [one.published or (np.nan, np.nan) for one in experiment.conditions]
-    return frame
+# %% ../../nbs/study/06_experiment.ipynb #4887c687
+def _published(conditions: Iterable[Condition | None]) -> pd.DataFrame:
+    "The paper's accuracies, with a row for each condition."
+    pairs = [one.published if one and one.published else (np.nan, np.nan) for one in conditions]
+    return pd.DataFrame(pairs, columns=["Paper valid", "Paper test"])
 
 
-def _citation(experiment: Experiment, conditions: Iterable[Condition]) -> str:
+def _citation(conditions: Iterable[Condition]) -> str:
     quoted = any(one.published for one in conditions)
-    return f" Paper: published by {experiment.cited}, one run each on the official data." if quoted else ""
+    return f" Paper: published by {PAPER}, one run each on the official data." if quoted else ""
 
 
 def accuracy_table(experiment: Experiment, results: Results) -> Table:
     "Each condition's accuracy and gain, and the published accuracy."
     conditions = experiment.conditions
-    gains = results.gains(conditions)
-    frame = _beside_the_paper(experiment, results).join(gains[["Against", "Valid gain", "Test gain"]])
-    frame = frame[
-        ["Task", "Reader", "Seeds", "Valid", "Test", "Against", "Valid gain", "Test gain", "Paper valid", "Paper test"]
-    ]
+    gains = results.gains(conditions)[["Against", "Valid gain", "Test gain"]]
+    frame = results.accuracies(conditions).join([gains, _published(conditions)])
     note = f"Accuracy in %. {provenance_note(results, conditions)}"
     rivals = frame["Against"].dropna().unique()
     if len(rivals) == 1:
@@ -108,14 +103,14 @@ def accuracy_table(experiment: Experiment, results: Results) -> Table:
         note += f" Gains are paired, over {rivals[0]}, on the seeds that both rows have."
     elif len(rivals) > 1:
         note += " Gains are paired, on the seeds that both rows have."
-    return Table(experiment.name, experiment.title, frame, note + _citation(experiment, conditions))
+    return Table(experiment.name, experiment.title, frame, note + _citation(conditions))
 
 
 def accuracy_plot(experiment: Experiment, results: Results) -> Plot:
     "The same accuracies, with a panel for each task and split."
     conditions = experiment.conditions
     figure = estimates_figure(
-        _beside_the_paper(experiment, results),
+        results.accuracies(conditions).join(_published(conditions)),
         panels={name: f"{split} accuracy (%)" for split, name in SPLIT_NAMES.items()},
         published={name: f"Paper {split}" for split, name in SPLIT_NAMES.items()},
         baselines=[row for row, one in enumerate(conditions) if not one.against],
@@ -123,22 +118,16 @@ def accuracy_plot(experiment: Experiment, results: Results) -> Plot:
     )
     for axis in figure.axes:
         axis.set_xlim(np.clip(axis.get_xlim(), 0, 100).tolist())
-    note = provenance_note(results, conditions) + _citation(experiment, conditions)
+    note = provenance_note(results, conditions) + _citation(conditions)
     return Plot(experiment.name, experiment.title, figure, note)
 
-# %% ../../nbs/study/06_experiment.ipynb #dfa2a3fd
-def _published_gain(one: Condition) -> tuple[float, ...]:
-    if one.published and one.against and one.against.published:
-        return tuple(np.subtract(one.published, one.against.published))
-    return np.nan, np.nan
-
-
+# %% ../../nbs/study/06_experiment.ipynb #33551771
 def gain_plot(experiment: Experiment, results: Results) -> Plot:
     "Each of an experiment's comparisons, with a panel for each split."
     comparisons = experiment.comparisons
-    frame = results.gains(comparisons)
+    published = _published(comparisons) - _published(one.against for one in comparisons)
+    frame = results.gains(comparisons).join(published)
     frame["Comparison"] = frame["Task"] + ": " + frame["Reader"] + " against " + frame["Against"]
-    frame[["Paper valid", "Paper test"]] = [_published_gain(one) for one in comparisons]
     figure = estimates_figure(
         frame,
         panels={f"{name} gain": f"Gain in {split} accuracy (points)" for split, name in SPLIT_NAMES.items()},
@@ -146,7 +135,7 @@ def gain_plot(experiment: Experiment, results: Results) -> Plot:
         published={f"{name} gain": f"Paper {split}" for split, name in SPLIT_NAMES.items()},
         mark=0,
     )
-    note = f"Gains are paired. {provenance_note(results, experiment.conditions)}" + _citation(experiment, comparisons)
+    note = f"Gains are paired. {provenance_note(results, experiment.conditions)}" + _citation(comparisons)
     return Plot(f"{experiment.name}_gains", f"{experiment.title}: gains", figure, note)
 
 # %% ../../nbs/study/06_experiment.ipynb #62ad6f00
@@ -157,12 +146,9 @@ def seed_table(experiments: Sequence[Experiment], results: Results, name: str = 
     conditions = [one for experiment in experiments for one in experiment.conditions]
     return Table(name, "Every seed", frame, f"Accuracy in %. {source_note(results, conditions)}", decimals=2)
 
-# %% ../../nbs/study/06_experiment.ipynb #126526cc
-def _on_claims(claims: Sequence[Claim], results: Results) -> Iterator[str]:
-    found = results.verdicts(claims)
-    for claim, decided in zip(found["Claim"], found["Verdict"], strict=True):
-        if claim:
-            yield f"- {claim}: {decided}."
+# %% ../../nbs/study/06_experiment.ipynb #08e721c4
+def _on_claims(claims: Sequence[Claim], results: Results) -> list[str]:
+    return [f"- {row.Claim!s}: {row.Verdict!s}." for row in results.verdicts(claims).itertuples() if row.Claim]
 
 
 def _on_gains(comparisons: Sequence[Condition], results: Results) -> Iterator[str]:

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['CPU', 'PARTS', 'matches_plain_reader', 'never_waits', 'learns_and_moves', 'checks_for', 'disqualifying', 'data_key',
-           'packed_data', 'PackedData', 'write_pack', 'write_archive', 'main', 'publish_archive', 'copy_project']
+           'write_data', 'noted', 'read_data', 'write_pack', 'write_archive', 'main', 'publish_archive', 'copy_project']
 
-# %% ../../nbs/study/10_pack.ipynb #b1d791e5
+# %% ../../nbs/study/10_pack.ipynb #92188411
 import argparse
 import json
 import multiprocessing
@@ -18,7 +18,7 @@ import time
 import traceback
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,7 +32,7 @@ from torch.testing import assert_close
 
 from ..benchmark import bench, synthetic
 from ..cloze.batches import Batcher, training_batcher
-from ..cloze.dataset import Config, Dataset, Split, Vocabulary, configure, word_counts
+from ..cloze.dataset import Dataset, Split, Vocabulary, configure, word_counts
 from ..cloze.knreader import KnReader
 from ..cloze.prepare import prepare, retrieved
 from ..cloze.readers import CLOZE
@@ -46,7 +46,18 @@ from knreader.cloze.training import (
     positive_control,
     save_checkpoint,
 )
-from ..core.cache import Arrays, digest, from_array, group, load_arrays, lock, nest, save_arrays, to_array
+from knreader.core.cache import (
+    Arrays,
+    cached,
+    digest,
+    from_array,
+    group,
+    load_arrays,
+    lock,
+    nest,
+    save_arrays,
+    to_array,
+)
 from ..core.files import InputError, atomic, read_text, say, write_json, write_text
 from ..core.readers import study_for
 from ..core.settings import Settings, machine, pick_device
@@ -120,33 +131,7 @@ def disqualifying(failed: Iterable[str]) -> list[str]:
     "Of the names of some failures, those that put a device's results in doubt."
     return sorted({matches_plain_reader.__name__, learns_and_moves.__name__}.intersection(failed))
 
-# %% ../../nbs/study/10_pack.ipynb #8f668b1b
-def _failure(what: object, error: Exception) -> str:
-    "Say what failed and where, and return the cause."
-    say(f"FAILED: {what}\n{error if isinstance(error, InputError) else traceback.format_exc()}")
-    return f"{type(error).__name__}: {error}"
-
-
-def _check(checks: Sequence[Callable[[torch.device], None]], out: Path, device: torch.device) -> list[str]:
-    "Do the checks that this device has not passed yet, and return those that fail."
-    path, passed, failed = out / "checks.json", [], {}
-    if path.exists():
-        noted = json.loads(read_text(path))
-        if noted["machine"]["device"] == machine(device)["device"]:
-            passed = noted["passed"]
-        elif disqualifying(noted.get("failed", ())):
-            raise InputError(f"{out} holds the work of a device that failed a check; give another folder as --out")
-    for check in [check for check in checks if check.__name__ not in passed]:
-        try:
-            check(device)
-            passed.append(check.__name__)
-            say(f"Passed: {check.__doc__}")
-        except Exception as error:
-            failed[check.__name__] = _failure(check.__doc__, error)
-    write_json(path, {"version": 1, "machine": machine(device), "passed": passed, "failed": failed})
-    return list(failed)
-
-# %% ../../nbs/study/10_pack.ipynb #85e32a24
+# %% ../../nbs/study/10_pack.ipynb #e2241cb6
 _SHAPING = "task reach facts source retrieval control unknown planted share questions kb entities".split()
 
 
@@ -157,62 +142,56 @@ def data_key(config: Settings) -> str:
     return digest([getattr(config, name) for name in _SHAPING])
 
 
-def packed_data(runs: Iterable[Any], data: str) -> tuple[Arrays, str]:
-    "All that some runs' data sets are made from, and the kind of that data."
+def write_data(folder: Path, runs: Iterable[Any], data: str) -> str:
+    "Write all that some runs' data sets are made from, and return the kind of that data."
     facts = load_facts(fact_source(resolve(data)).paths[0])
     parts, about = {"facts": facts.to_arrays()}, {}
     words, with_vectors = {word for node in facts.nodes for word in node.split()}, set[str]()
     for key, config in {data_key(config): config for config in runs}.items():
-        dataset, questions = prepare(config), f"{config.task} {config.reach} {config.entities}"
+        dataset = prepare(config)
         provenance = dataset.kinds, dataset.origins, dataset.departures
-        about[key] = {"questions": questions, "fingerprint": dataset.fingerprint, "provenance": provenance}
+        about[key] = {"fingerprint": dataset.fingerprint, "provenance": provenance}
         for name, split in dataset.splits.items():
-            parts[f"{questions}/{name}"] = split.questions.to_arrays()
+            parts[f"{config.task}/{name}"] = split.questions.to_arrays()
             words.update(split.questions.words)
         with_vectors.update(dataset.vectors.words)
     glove = vector_source(resolve(data)).paths
     parts["vectors"] = (load_vectors(glove[0]) if glove else NO_VECTORS).only(with_vectors).to_arrays()
     lemmas = {word: lemma(word) for word in sorted({word.lower() for word in words})}
-    return nest(parts) | {"about": to_array(about), "lemmas": to_array(lemmas)}, dataset.kind
+    save_arrays(folder / "data.safetensors", nest(parts) | {"lemmas": to_array(lemmas)})
+    write_json(folder / "data.json", about)
+    return dataset.kind
 
-# %% ../../nbs/study/10_pack.ipynb #ebf9e1f2
-class PackedData:
-    "A pack's file of data, and the folder in which its data sets are kept."
+# %% ../../nbs/study/10_pack.ipynb #bcf280c3
+def noted(folder: Path, config: Settings) -> Any:
+    "What was noted of a run's data set. A run whose data is not in the pack is refused."
+    about = json.loads(read_text(folder / "data.json"))
+    if data_key(config) not in about:
+        shaping = ", ".join(f"{name} {getattr(config, name)}" for name in _SHAPING if getattr(config, name) != "")
+        raise InputError(f"this pack has no data for a run with {shaping}; keep these as in a run of its plan.toml")
+    return about[data_key(config)]
 
-    def __init__(self, path: Path, folder: Path) -> None:
-        self.path, self.folder = path, folder
-        self.sets = from_array(load_arrays(path)["about"])
 
-    def about(self, config: Settings) -> Any:
-        "What was noted of a run's data set. A run whose data is not in the pack is refused."
-        if data_key(config) not in self.sets:
-            shaping = ", ".join(f"{name} {getattr(config, name)}" for name in _SHAPING if getattr(config, name) != "")
-            raise InputError(f"this pack has no data for a run with {shaping}; keep these as in a run of its plan.toml")
-        return self.sets[data_key(config)]
+def read_data(folder: Path, config: Any) -> Dataset:
+    "The data set of a run, from what `write_data` wrote."
+    about = noted(folder, config)
 
-    def dataset(self, config: Any) -> Dataset:
-        "The data set of a run."
-        fingerprint = self.about(config)["fingerprint"]
-        kept = self.folder / f"{fingerprint}.safetensors"
-        with lock(kept):
-            if not kept.exists():
-                dataset = self._retrieved(config)
-                if dataset.fingerprint != fingerprint:
-                    raise InputError("the data came out differently here; use the numpy that the pack was made with")
-                save_arrays(kept, dataset.to_arrays())
-        return Dataset.from_arrays(load_arrays(kept))
-
-    def _retrieved(self, config: Config) -> Dataset:
-        arrays, about, splits = load_arrays(self.path), self.about(config), {}
+    def make() -> Arrays:
+        arrays, splits = load_arrays(folder / "data.safetensors"), {}
         remember_lemmas(from_array(arrays["lemmas"]))
         table = Facts.from_arrays(group(arrays, "facts"))
         for name in SPLITS:
-            questions = PackedQuestions.from_arrays(group(arrays, f"{about['questions']}/{name}"))
+            questions = PackedQuestions.from_arrays(group(arrays, f"{config.task}/{name}"))
             splits[name] = retrieved(questions, table, config) if config.facts else Split.bare(questions)
         vectors = Vectors.from_arrays(group(arrays, "vectors")).only(word_counts(splits["train"]))
-        return Dataset(splits, vectors, *about["provenance"])
+        dataset = Dataset(splits, vectors, *about["provenance"])
+        if dataset.fingerprint != about["fingerprint"]:
+            raise InputError("the data came out differently here; use the numpy that the pack was made with")
+        return dataset.to_arrays()
 
-# %% ../../nbs/study/10_pack.ipynb #c3c99f21
+    return Dataset.from_arrays(cached("packed", about["fingerprint"], make))
+
+# %% ../../nbs/study/10_pack.ipynb #92cc29cb
 _PACKAGE = PLANS.parent
 _RUN = """from pathlib import Path
 
@@ -228,8 +207,7 @@ def write_pack(path: Path, data: str = "auto") -> str:
     preset = "smoke" if resolve(data) == "sample" else "paper"
     plan = read_text(PLANS / "gpu.toml").replace('preset = "paper"', f'preset = "{preset}"\ndata = "{data}"')
     with TemporaryDirectory() as folder, atomic(path) as draft, tarfile.open(draft, "w:xz", preset=3) as archive:
-        arrays, kind = packed_data(parse_plan(plan).runs, data)
-        save_arrays(Path(folder, "data.safetensors"), arrays)
+        kind = write_data(Path(folder), parse_plan(plan).runs, data)
         write_text(Path(folder, "plan.toml"), plan)
         write_text(Path(folder, "run.py"), _RUN)
         for file in sorted(Path(folder).iterdir()):
@@ -238,7 +216,7 @@ def write_pack(path: Path, data: str = "auto") -> str:
             archive.add(file, f"knreader-pack/knreader/{file.relative_to(_PACKAGE).as_posix()}")
     return kind
 
-# %% ../../nbs/study/10_pack.ipynb #86fc2902
+# %% ../../nbs/study/10_pack.ipynb #68b0b212
 def write_archive(out: Path) -> Path:
     "Zip the outcome of the checks, the timings and the records of an output folder."
     path = out / "results.zip"
@@ -248,30 +226,38 @@ def write_archive(out: Path) -> Path:
     return path
 
 
+def _failure(name: str, job: Callable[[], object]) -> str:
+    "Do a job. If it fails, say where, and return the cause."
+    try:
+        job()
+    except Paused:
+        raise
+    except Exception as error:
+        say(f"FAILED: {name}\n{error if isinstance(error, InputError) else traceback.format_exc()}")
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Box(Workspace):
     "A workspace whose data comes from a pack, and whose time runs out."
 
-    data: PackedData
+    pack: Path
     deadline: float  # by `time.monotonic`
 
     def name(self, config: Settings) -> str:
-        _, origins, _ = self.data.about(config)["provenance"]
+        _, origins, _ = noted(self.pack, config)["provenance"]
         return run_name(config, origins)
 
-    def work(self, config: Settings, is_first: bool) -> str:
-        "Work on a run, and say how that ended: `done`, `paused` or `failed`."
-        if time.monotonic() > self.deadline and not is_first:
-            return "paused"
-        try:
-            self.keep(self.train(config, self.data.dataset(config), self.deadline))
-        except Paused:
-            return "paused"
-        except Exception as error:
-            _failure(self.name(config), error)
-            return "failed"
+    def finish(self, config: Settings) -> None:
+        self.keep(self.train(config, read_data(self.pack, config), self.deadline))
         write_archive(self.root)
-        return "done"
+
+    def work(self, config: Settings, is_first: bool) -> str:
+        "Work on a run, and return why it failed, if it did."
+        if time.monotonic() > self.deadline and not is_first:
+            raise Paused("Paused between two runs.")
+        return _failure(self.name(config), partial(self.finish, config))
 
 # %% ../../nbs/study/10_pack.ipynb #56c86b4f
 def _train(work: Callable[[Settings, bool], str], runs: list[Settings], workers: int) -> list[str]:
@@ -287,23 +273,28 @@ def _train(work: Callable[[Settings, bool], str], runs: list[Settings], workers:
         say(f"A worker was killed, perhaps for lack of memory. Going on with {workers // 2} at a time.")
         return _train(work, runs, workers // 2)
 
-# %% ../../nbs/study/10_pack.ipynb #459d275e
-def _measure(box: _Box, quick: bool, halfway: float) -> list[str]:
-    "Check and time the device, if that is still to do, and return what has failed."
-    device, unchecked = pick_device(box.device), not (box.root / "checks.json").exists()
-    failed = _check(checks_for(device), box.root, device)
-    speed = box.root / "results" / "measured" / f"speed_{device.type}.json"
-    if not speed.exists() or (not quick and json.loads(read_text(speed))["data"] == "synthetic"):  # a sample pack's
-        if unchecked and time.monotonic() > halfway:
-            raise Paused("Paused after the checks.")
-        try:
-            real = None if quick else (box.data.dataset(configure("paper")), None)
-            write_json(speed, bench(real, device, quick=quick))
-        except Exception as error:
-            failed.append("the benchmark")
-            _failure("the benchmark", error)
-    write_archive(box.root)
-    return failed
+# %% ../../nbs/study/10_pack.ipynb #582ba0b1
+def _try_out(trials: Mapping[str, Callable[[], object]], out: Path, device: torch.device, halfway: float) -> list[str]:
+    "Do the trials that this device has not passed yet, and return those that fail."
+    path = out / "checks.json"
+    notes: dict[str, Any] = {"version": 1, "machine": machine(device), "passed": [], "failed": {}}
+    before = json.loads(read_text(path)) if path.exists() else notes
+    if before["machine"]["device"] == notes["machine"]["device"]:
+        notes |= before
+    elif disqualifying(before.get("failed", ())):
+        raise InputError(f"{out} holds the work of a device that failed a check; give another folder as --out")
+    for name in [name for name in trials if name not in notes["passed"]]:
+        if cause := _failure(name, trials[name]):
+            notes["failed"][name] = cause
+        else:
+            notes["failed"].pop(name, None)
+            notes["passed"].append(name)
+            say(f"Passed: {name}")
+        write_json(path, notes)
+        write_archive(out)
+        if not cause and time.monotonic() > halfway:
+            raise Paused(f"Paused after {name}.")
+    return [name for name in trials if name in notes["failed"]]
 
 
 def _run_slice(folder: Path, given: argparse.Namespace) -> list[str]:
@@ -311,28 +302,28 @@ def _run_slice(folder: Path, given: argparse.Namespace) -> list[str]:
     if given.workers < 1 or (given.seeds or 0) < 0:
         raise InputError("workers must be at least 1, and seeds at least 0")
     started, seconds, device = time.monotonic(), 60 * given.minutes, pick_device(given.device)
-    data = PackedData(folder / "data.safetensors", given.out / "data")
-    try:
-        plan = read_plan(str(given.plan))
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"{given.plan}: it needs {error.name}; here, list the cloze readers' runs as [[runs]]"
-        ) from None
-    runs = plan.runs
+    plan = read_plan(str(given.plan))
+    runs, quick = plan.runs, plan.runs[0].preset == "smoke"
     if given.seeds is not None:
-        runs = [replace(config, seed=seed) for seed in range(1, given.seeds + 1) for config in runs]
-    box = _Box(given.out, publish=True, test=plan.test, device=device.type, data=data, deadline=started + seconds)
-    left = [config for config in dict.fromkeys(runs) if not box.find(config)]
-    try:
-        failed = _measure(box, quick=plan.runs[0].preset == "smoke", halfway=started + seconds / 2)
-        endings = _train(box.work, left, given.workers)
-    finally:
-        write_archive(box.root)
-    if "paused" in endings:
-        raise Paused(f"Paused, with {len(left) - endings.count('done')} runs left.")
-    return failed + [box.name(config) for config, ending in zip(left, endings, strict=True) if ending == "failed"]
+        runs = list(dict.fromkeys(replace(one, seed=seed) for seed in range(1, given.seeds + 1) for one in runs))
+    box = _Box(given.out, publish=True, test=plan.test, device=device.type, pack=folder, deadline=started + seconds)
+    left = box.missing(runs)
 
-# %% ../../nbs/study/10_pack.ipynb #121643af
+    def benchmark() -> None:
+        path = box.root / "results" / "measured" / f"speed_{device.type}.json"
+        if not quick:
+            write_json(path, bench((read_data(folder, configure("paper")), None), device))
+        elif not path.exists():  # figures that mean nothing replace no real ones
+            write_json(path, bench(None, device, quick=True))
+
+    trials: dict[str, Callable[[], object]] = {check.__name__: partial(check, device) for check in checks_for(device)}
+    trials["the quick benchmark" if quick else "the benchmark"] = benchmark
+    failed = _try_out(trials, box.root, device, halfway=started + seconds / 2)
+    write_archive(box.root)  # the last slice may have been killed before it could
+    causes = _train(box.work, list(left.values()), given.workers)
+    return failed + [name for name, cause in zip(left, causes, strict=True) if cause]
+
+# %% ../../nbs/study/10_pack.ipynb #916a7f55
 def main(folder: Path, arguments: Sequence[str] | None = None) -> int:
     "The pack's `run.py`. Its status is 0 when all is done, 3 with more to do, 1 after a failure, and 2 for bad input."
     parser = argparse.ArgumentParser(description="Check the GPU, time it, and train a plan. Repeat until done.")
@@ -350,6 +341,9 @@ def main(folder: Path, arguments: Sequence[str] | None = None) -> int:
         return 3
     except InputError as error:
         say(f"knreader: {error}")
+        return 2
+    except ModuleNotFoundError as error:  # an experiment's conditions, or another study's reader
+        say(f"knreader: {given.plan}: it needs {error.name}; here, list the cloze readers' runs as [[runs]]")
         return 2
     say(f"Done, but these failed: {', '.join(failed)}. The same command tries them again." if failed else "Done.")
     if disqualifying(failed):
@@ -405,8 +399,8 @@ def publish_archive(path: Path, root: Path) -> list[str]:
             say(f"Keeping the {name} that is here. To take the archive's, delete it and add the archive again.")
     return new
 
-# %% ../../nbs/study/10_pack.ipynb #31fe6052
-PARTS = ("nbs", "docs", "results", "figures", "README.md", "LICENSE")
+# %% ../../nbs/study/10_pack.ipynb #368d7e7c
+PARTS = ("nbs", "docs", "results", "figures", "README.md", "CHANGELOG.md", "LICENSE")
 
 
 def copy_project(folder: Path) -> int:

@@ -6,7 +6,7 @@
 __all__ = ['read_measured', 'published_exhibits', 'publish', 'filled', 'refresh_notebook', 'missing_runs', 'report',
            'injected_names', 'refuse_unknown_parameters', 'ExperimentRunner']
 
-# %% ../../nbs/study/08_report.ipynb #fc11b0f3
+# %% ../../nbs/study/08_report.ipynb #78aff42f
 import base64
 import json
 import os
@@ -14,6 +14,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,17 +23,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 from PIL import Image
 
-from knreader.core.files import (
-    InputError,
-    project_root,
-    read_text,
-    say,
-    say_progress,
-    stored_json,
-    write_json,
-    write_text,
-)
-from ..core.readers import study_for
+from ..core.files import InputError, project_root, read_text, say, stored_json, write_json, write_text
 from ..core.settings import Settings, checked, pick_device, refuse_unknown, switch
 from ..data.sources import SAMPLE_NOTICE, resolve
 from .exhibits import Plot, Table, as_markdown
@@ -54,15 +45,10 @@ def read_measured(root: Path, name: str) -> dict[str, Any] | None:
         raise InputError(f"{path}: damaged, or written by a newer knreader")
     return measured
 
-# %% ../../nbs/study/08_report.ipynb #2242e1a7
+# %% ../../nbs/study/08_report.ipynb #011551d5
 def _sources(experiments: Iterable[Experiment], links: Iterable[str]) -> str:
     commands = [f"    {experiment.command}" for experiment in experiments]
     return "\n".join(["To make it again:", "", *commands, "", *links, ""])
-
-
-def _record_links(results: Results) -> list[str]:
-    consulted = sorted(results.consulted, key=lambda record: record.name)
-    return [f"- [{record.name}](../results/{record.name}.json): `{command_of(record)}`" for record in consulted]
 
 
 def published_exhibits(
@@ -76,17 +62,16 @@ def published_exhibits(
                 yield from ((exhibit, sources) for exhibit in each_of(make(measured)))
 
     run = [experiment for experiment in experiments if any(map(results.peek, experiment.conditions))]
-    for experiment in run:
-        for output in experiment.all_outputs():
-            results.consulted.clear()
-            for exhibit in each_of(output(results)):
-                yield exhibit, _sources([experiment], _record_links(results))
-
+    outputs = [(output, [experiment]) for experiment in run for output in experiment.all_outputs()]
     for group in dict.fromkeys(experiment.group for experiment in run):
         members = [experiment for experiment in run if experiment.group == group]
+        outputs.append((partial(seed_table, members, name=f"{group}_seeds"), members))
+    for output, owners in outputs:
         results.consulted.clear()
-        table = seed_table(members, results, f"{group}_seeds")
-        yield table, _sources(members, _record_links(results))
+        for exhibit in each_of(output(results)):
+            records = sorted(results.consulted, key=lambda record: record.name)
+            links = [f"- [{one.name}](../results/{one.name}.json): `{command_of(one)}`" for one in records]
+            yield exhibit, _sources(owners, links)
 
 # %% ../../nbs/study/08_report.ipynb #78f95788
 _RECORDS = "\n## Records\n\n"
@@ -163,18 +148,11 @@ def refresh_notebook(path: Path, figures: Path) -> None:
     if notebook != json.loads(before):
         write_text(path, json.dumps(notebook, indent=1, sort_keys=True, ensure_ascii=False) + "\n")
 
-# %% ../../nbs/study/08_report.ipynb #9585ae18
-def missing_runs(results: Results, study: str | None = "cloze") -> list[str]:
-    "The runs of a study that have not been published, or with `None` those of all."
+# %% ../../nbs/study/08_report.ipynb #9d892375
+def missing_runs(results: Results) -> list[str]:
+    "The runs of the experiments that have not been published."
     conditions = [one for experiment in all_experiments().values() for one in experiment.conditions]
-    done = {
-        one.config(results.preset, seed=seed)
-        for one in conditions
-        for seed, run in results.runs(one).items()
-        if run.tested
-    }
-    missing = [config for config in runs_of(conditions, results.preset) if config not in done]
-    missing = [config for config in missing if study in (None, study_for(config.model).name)]
+    missing = [config for config in runs_of(conditions, results.preset) if not results.is_tested(config)]
     return [" ".join(f"{name}={value}" for name, value in changed_settings(config).items()) for config in missing]
 
 
@@ -198,25 +176,21 @@ def report(root: Path, preset: str | None = None) -> dict[str, Any]:
         refresh_notebook(path, figures)
 
     configs = {replace(record.config, seed=0) for record in results.records}
-    return {"runs": len(results.records), "configs": len(configs), "missing": missing_runs(results, study=None)}
+    return {"runs": len(results.records), "configs": len(configs), "missing": missing_runs(results)}
 
-# %% ../../nbs/study/08_report.ipynb #f7defe8c
-def injected_names(cells: Iterable[str]) -> list[str]:
-    "The names that papermill's cell sets."
-    return [
-        name for cell in cells if cell.startswith("# Parameters\n") for name in re.findall(r"^(\S+) = ", cell, re.M)
-    ]
-
-
-def _history() -> list[str]:
-    return shell.user_ns.get("In", []) if (shell := get_ipython()) else []
+# %% ../../nbs/study/08_report.ipynb #2892c274
+def injected_names() -> list[str]:
+    "The names that papermill's cell has set."
+    history = shell.user_ns.get("In", []) if (shell := get_ipython()) else []
+    injected = "\n".join(cell for cell in history if cell.startswith("# Parameters\n"))
+    return re.findall(r"^(\S+) = ", injected, re.M)
 
 
 def refuse_unknown_parameters(names: Collection[str]) -> None:
     "Refuse any parameter that papermill was given, but these."
-    refuse_unknown(injected_names(_history()), names, "parameter")
+    refuse_unknown(injected_names(), names, "parameter")
 
-# %% ../../nbs/study/08_report.ipynb #b6340af4
+# %% ../../nbs/study/08_report.ipynb #b197a943
 class ExperimentRunner:
     "The settings and the folders of one experiment notebook."
 
@@ -245,7 +219,7 @@ class ExperimentRunner:
 
     def published(self, *names: str) -> None:
         "Display some published tables and plots. A copy that papermill fills holds only its own results."
-        if self.workspace.test and not ("KNREADER_NOTEBOOK" in os.environ or injected_names(_history())):
+        if self.workspace.test and not ("KNREADER_NOTEBOOK" in os.environ or injected_names()):
             for forms in _shown(project_root() / "figures", names):
                 display(forms, raw=True)
         else:
@@ -255,10 +229,10 @@ class ExperimentRunner:
     def run(self, experiment: Experiment) -> Results:
         "The experiment's results. Only missing runs are trained."
         runs = possible(runs_of(experiment.conditions, self.preset, self.seeds, data=self.data))
-        left = sum(self.workspace.find(config) is None for config in runs)
+        say(f"{experiment.title}, with the preset {self.preset}.")
         if self.data == "sample":
             say(SAMPLE_NOTICE)
-        say_progress(f"{experiment.title}: {len(runs)} runs with the preset {self.preset}, of which {left} to do.")
+        self.workspace.missing(runs)  # which says how many there are
         return Results(map(self.workspace.as_asked, runs), self.preset)
 
     def show(self, *outputs: Made) -> None:

@@ -72,7 +72,7 @@ def compared(claims: Iterable[Claim]) -> list[Condition]:
     "A condition for each comparison that some claims make, with its rival as `against`."
     return [replace(claim.better, against=other) for claim in claims for other in claim.worse]
 
-# %% ../../nbs/study/04_results.ipynb #638bea64
+# %% ../../nbs/study/04_results.ipynb #79d5d1c1
 SPLIT_NAMES = {"valid": "Valid", "test": "Test"}
 Among = Array | slice | Callable[[Scores], Array]  # picks some of the questions
 _ALL = slice(None)
@@ -83,11 +83,6 @@ def _key(config: Settings) -> Settings:
     return replace(config, seed=0, data="auto", questions="", kb="")
 
 
-def _refuse_other_questions(scores: Iterable[Scores], condition: Condition) -> None:
-    if len({one.fingerprint for one in scores}) > 1:
-        raise InputError(f"the runs for {condition.label!r} on {condition.task} were scored on different questions")
-
-# %% ../../nbs/study/04_results.ipynb #bdd9d689
 class Results:
     "The records of one preset."
 
@@ -112,6 +107,11 @@ class Results:
         self.consulted.update(found.values())
         return found
 
+    def is_tested(self, config: Settings) -> bool:
+        "Whether this run is among the records, with no test questions left to score."
+        record = self._runs.get(_key(config), {}).get(config.seed)
+        return record is not None and record.tested
+
     def scores(self, condition: Condition, split: str) -> dict[int, Scores]:
         "A condition's scores by seed, from the runs that have this split and the condition's view."
         scored = {seed: run.scores[split] for seed, run in self.runs(condition).items() if split in run.scores}
@@ -124,7 +124,6 @@ class Results:
     def accuracy(self, condition: Condition, split: str, among: Among = _ALL) -> Estimate | None:
         "A condition's accuracy, if it has been run."
         scores = list(self.scores(condition, split).values())
-        _refuse_other_questions(scores, condition)
         return self._estimate([one.right[condition.view] for one in scores], scores, condition, among)
 
     def gain(self, condition: Condition, other: Condition | None, split: str, among: Among = _ALL) -> Estimate | None:
@@ -134,21 +133,22 @@ class Results:
         ours, theirs = self.scores(condition, split), self.scores(other, split)
         ours, theirs = self._spread(condition, ours, theirs), self._spread(other, theirs, ours)
         pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
-        _refuse_other_questions((scores for pair in pairs for scores in pair), condition)
-        differences = [first.right[condition.view].astype(float) - second.right[other.view] for first, second in pairs]
-        return self._estimate(differences, [first for first, _ in pairs], condition, among)
+        differences = (first.right[condition.view].astype(float) - second.right[other.view] for first, second in pairs)
+        return self._estimate(differences, [scores for pair in pairs for scores in pair], condition, among)
 
     def _spread(self, condition: Condition, scores: dict[int, Scores], seeds: Collection[int]) -> dict[int, Scores]:
         seedless = "seed" in reader_named(condition.config(self.preset).model).fixed
         return dict.fromkeys(seeds, scores[min(scores)]) if seedless and scores else scores
 
-    def _estimate(self, values: list[Array], scores: list[Scores], of: Condition, among: Among) -> Estimate | None:
+    def _estimate(self, values: Iterable[Array], scores: list[Scores], of: Condition, among: Among) -> Estimate | None:
         if not scores:
             return None
+        if len({one.fingerprint for one in scores}) > 1:
+            raise InputError(f"the runs for {of.label!r} on {of.task} were scored on different questions")
         chosen = among(scores[0]) if callable(among) else among
         book, position = scores[0].book[chosen], scores[0].position[chosen]
         stories = study_for(of.config(self.preset).model).resamples == "stories"
-        return estimate(np.stack(values)[:, chosen], book, position, stories) if len(book) else None
+        return estimate(np.stack(list(values))[:, chosen], book, position, stories) if len(book) else None
 
     def accuracies(self, conditions: Iterable[Condition], among: Among = _ALL) -> pd.DataFrame:
         "A row for each condition: Task, Reader, Seeds, Valid and Test."
@@ -243,16 +243,16 @@ def settings_of(records: Iterable[Record]) -> list[Setting]:
             settings.append(Setting(task, kinds, Results(agreeing, preset)))
     return sorted(settings, key=lambda one: (-len(one.results.records), sum(map(ALL_KINDS.index, one.kinds.values()))))
 
-# %% ../../nbs/study/04_results.ipynb #35fd635a
-def read_records(folder: Path, study: str | None = None) -> list[Record]:
-    "The records in a folder such as `results/`: those of one study, or with `None` of all."
+# %% ../../nbs/study/04_results.ipynb #6e9b88b8
+def read_records(folder: Path) -> list[Record]:
+    "The records in a folder such as `results/`."
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder; run this in a checkout of knreader")
     records = [one for one in map(read_record, sorted(folder.glob("*.json"))) if one.config.model in reader_names()]
     for record in records:  # before any table is drawn
         if not {record.data["kind"], record.data["kinds"]["train"]} <= set(ALL_KINDS):
             raise InputError(f"{folder / record.name}.json: damaged: its data is of no known kind")
-    return [one for one in records if study in (None, study_for(one.config.model).name)]
+    return records
 
 
 def main_results(records: list[Record], preset: str) -> Results:
@@ -267,5 +267,6 @@ def main_results(records: list[Record], preset: str) -> Results:
 
 
 def load_results(folder: Path, preset: str, study: str | None = "cloze") -> Results:
-    "The main results of one preset in a folder."
-    return main_results(read_records(folder, study), preset)
+    "The main results of one preset in a folder: those of one study, or with `None` of all."
+    records = [one for one in read_records(folder) if study in (None, study_for(one.config.model).name)]
+    return main_results(records, preset)

@@ -67,39 +67,32 @@ class Record:
         "Whether no test questions are left to score."
         return "test" in self.scores or not self.config.has_test
 
-# %% ../../nbs/study/01_runs.ipynb #812b96e4
+# %% ../../nbs/study/01_runs.ipynb #88615f91
 def _deflated(raw: Array) -> str:
     return base64.b64encode(zlib.compress(raw.tobytes(), 9)).decode()
 
 
-def _inflated(text: str, dtype: str) -> Array:
-    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype)
+def _inflated(text: str, dtype: str, *shape: int) -> Array:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).reshape(shape)  # refuses a wrong length
 
 
-def _encode(array: Array) -> str:
-    return _deflated(np.packbits(array) if array.dtype == bool else np.diff(array, prepend=0).astype("<i4"))
-
-
-def _decode(text: str, size: int, bits: bool) -> Array:
-    raw = _inflated(text, "u1" if bits else "<i4")
-    if len(raw) != (math.ceil(size / 8) if bits else size):
-        raise ValueError("wrong length")
-    return np.unpackbits(raw, count=size).astype(bool) if bits else raw.cumsum()
+def _steps(numbers: Array) -> str:
+    return _deflated(np.diff(numbers, prepend=0).astype("<i4"))
 
 
 def _row_to_json(row: Array) -> str | dict[str, str]:
-    return _encode(row) if row.dtype == bool else {"millionths": _encode(np.round(row * 1e6))}
+    return _deflated(np.packbits(row)) if row.dtype == bool else {"millionths": _steps(np.round(row * 1e6))}
 
 
 def _row_from_json(value: str | dict[str, str], size: int) -> Array:
     if isinstance(value, str):
-        return _decode(value, size, bits=True)
-    return _decode(value["millionths"], size, bits=False) / 1e6
+        return np.unpackbits(_inflated(value, "u1", math.ceil(size / 8)), count=size).astype(bool)
+    return _inflated(value["millionths"], "<i4", size).cumsum() / 1e6
 
 
 def _scores_to_json(scores: Scores) -> dict[str, Any]:
     stored = {"questions": len(scores.book), "accuracy": scores.accuracy, "fingerprint": scores.fingerprint}
-    stored |= {"books": scores.books, "book": _encode(scores.book), "position": _encode(scores.position)}
+    stored |= {"books": scores.books, "book": _steps(scores.book), "position": _steps(scores.position)}
     stored["right"] = {view: _row_to_json(row) for view, row in scores.right.items()}
     stored["marks"] = {flag: _row_to_json(row) for flag, row in scores.flags.items()}
     if scores.probabilities is not None:
@@ -109,10 +102,10 @@ def _scores_to_json(scores: Scores) -> dict[str, Any]:
 
 def _scores_from_json(stored: Stored) -> Scores:
     size = stored["questions"]
-    book, position = (_decode(stored[key], size, bits=False) for key in ("book", "position"))
+    book, position = (_inflated(stored[key], "<i4", size).cumsum() for key in ("book", "position"))
     right = Stored({view: _row_from_json(row, size) for view, row in stored["right"].items()}, stored.path)
     flags = Stored({flag: _row_from_json(row, size) for flag, row in stored["marks"].items()}, stored.path)
-    probabilities = _inflated(stored["chances"], "u1").reshape(size, -1) if "chances" in stored else None
+    probabilities = _inflated(stored["chances"], "u1", size, -1) if "chances" in stored else None
     scores = Scores(stored["fingerprint"], stored["books"], book, position, right, flags, probabilities)
     if scores.accuracy != stored["accuracy"]:
         raise ValueError("the accuracy does not follow from the questions")
@@ -165,7 +158,7 @@ def read_record(path: Path) -> Record:
     except (ValueError, KeyError, TypeError, AttributeError, zlib.error):
         raise InputError(f"{path}: damaged, or not the record of a run") from None
 
-# %% ../../nbs/study/01_runs.ipynb #27d841aa
+# %% ../../nbs/study/01_runs.ipynb #3a9af903
 def _record_at(path: Path) -> Record | None:
     try:
         return read_record(path) if path.exists() else None
@@ -206,6 +199,12 @@ class Workspace:
         "The record of this run, if nothing is left to do."
         record = _record_at(self._path(self.name(config)))
         return record if record and (record.tested or not self.test) else None
+
+    def missing(self, runs: list[Settings]) -> dict[str, Settings]:
+        "Those of some runs that are left to do, by their names. The user is told how many."
+        left = {self.name(config): config for config in runs if not self.find(config)}
+        say_progress(f"{len(runs)} runs, of which {len(left)} to do.")
+        return left
 
     def keep(self, record: Record) -> None:
         "Store a record, wherever it was made."

@@ -212,14 +212,13 @@ def _outcomes(
         for name in [name for name, future in running.items() if future.done()]:
             yield name, running.pop(name)
 
-# %% ../../nbs/study/02_sweeps.ipynb #90fc115a
+# %% ../../nbs/study/02_sweeps.ipynb #2c42658b
 def sweep(plan: Plan, workspace: Workspace, scheduler: str | None = None, workers: int | None = None) -> dict[str, Any]:
     "Do the runs that are missing. Returns how many were skipped and finished, and why any failed."
     from distributed import KilledWorker
 
-    runs = {workspace.name(config): config for config in possible(plan.runs) if not workspace.find(config)}
+    runs = workspace.missing(possible(plan.runs))
     failed: dict[str, str] = {}
-    say_progress(f"{len(plan.runs)} runs, of which {len(runs)} to do.")
     if runs:
         with _connect(scheduler, min(workers or _default_workers(workspace.device), len(runs))) as client:
             if not client.nthreads():
