@@ -96,7 +96,7 @@ def _compared(seconds: dict[str, float], ours: str, baseline: str) -> dict[str, 
     ours_s, baseline_s = seconds[ours], seconds[baseline]
     return {"ours_s": ours_s, "baseline_s": baseline_s, "ratio": baseline_s / ours_s, "seconds": seconds}
 
-# %% ../nbs/benchmark.ipynb #e86eac77
+# %% ../nbs/benchmark.ipynb #706c3433
 _BLOCK = 2048  # rows of a product on a CPU, so that it stays in the cache
 
 
@@ -106,7 +106,7 @@ def product_flops(tokens: int, width: int, hidden: int) -> int:
 
 
 def _products(tokens: int, bigru: BiGRU, dtype: torch.dtype, onednn: bool = False) -> Contender:
-    gates, device = 3 * bigru.gru.hidden_size, bigru.gru.weight_ih_l0.device
+    gates, device = 3 * bigru.gru.hidden_size, next(bigru.parameters()).device
     rows = min(tokens, _BLOCK) if device.type == "cpu" else tokens
     jobs: list[Contender] = []
     for depth in (bigru.gru.input_size, bigru.gru.hidden_size):

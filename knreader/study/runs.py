@@ -67,7 +67,7 @@ class Record:
         "Whether no test questions are left to score."
         return "test" in self.scores or not self.config.has_test
 
-# %% ../../nbs/study/01_runs.ipynb #88615f91
+# %% ../../nbs/study/01_runs.ipynb #a0004854
 def _deflated(raw: Array) -> str:
     return base64.b64encode(zlib.compress(raw.tobytes(), 9)).decode()
 
@@ -87,7 +87,8 @@ def _row_to_json(row: Array) -> str | dict[str, str]:
 def _row_from_json(value: str | dict[str, str], size: int) -> Array:
     if isinstance(value, str):
         return np.unpackbits(_inflated(value, "u1", math.ceil(size / 8)), count=size).astype(bool)
-    return _inflated(value["millionths"], "<i4", size).cumsum() / 1e6
+    millionths: Array = _inflated(value["millionths"], "<i4", size).cumsum()
+    return millionths / 1e6
 
 
 def _scores_to_json(scores: Scores) -> dict[str, Any]:
