@@ -7,7 +7,7 @@ __all__ = ['WORDS', 'Contender', 'PLAIN', 'UNCHANGED', 'synthetic', 'race', 'pro
            'PaddedKnReader', 'Repeating', 'every_token', 'stepper', 'time_training', 'time_scaling', 'real_workload',
            'bench']
 
-# %% ../nbs/benchmark.ipynb #75ddd384
+# %% ../nbs/benchmark.ipynb #68fc29f8
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -36,7 +36,7 @@ from .core.cache import Array
 from .core.files import counted, say
 from .core.settings import machine
 from .data.cbt import PackedQuestions
-from .data.sources import question_source, resolve
+from .data.sources import resolve, source_of
 from .kernels.bigru import BiGRU, Layout, has_bf16, release_memory, upload
 from .knowledge.facts import RELATIONS, Facts
 
@@ -305,12 +305,12 @@ def time_scaling(config: Config, device: torch.device, rounds: int, memory: bool
         peaks = {name: pool.submit(_peak_memory, config, name, device).result() if memory else None for name in _SCALES}
     return {name: {"seconds": seconds[name], "bytes": peaks[name]} for name in _SCALES}
 
-# %% ../nbs/benchmark.ipynb #eeabe6f8
+# %% ../nbs/benchmark.ipynb #83d9b5d2
 def real_workload(data: str = "auto") -> tuple[Dataset, Dataset | None] | None:
     "The CN data set with one story a question and with shared contexts, if there is real data."
     if resolve(data) == "sample":
         return None
-    config, built = configure("cpu", data=data), question_source("CN", "train", data).kind != "official"
+    config, built = configure("cpu", data=data), source_of("CN", "train", data).kind != "official"
     return prepare(replace(config, reach=1)), prepare(config) if built else None
 
 

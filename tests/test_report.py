@@ -129,6 +129,13 @@ def test_missing_runs_leave_empty_cells_and_no_verdict():
     assert set(pd.read_csv("figures/verdicts.csv")["Verdict"].dropna()) == {"can't be told yet: under three seeds"}
 
 
+def test_a_run_is_missing_until_it_is_tested():
+    record = made_up(BASELINE["CN"], 2, [1, 0])
+    untested = replace(record, scores={"valid": record.scores["valid"]})
+    none, before, after = (set(reports.missing_runs(Results(runs, "cpu"))) for runs in ([], [untested], [record]))
+    assert none == before and before - after == {"model=as-reader seed=2"}
+
+
 def test_no_verdict_changes_under_banerjees_wider_interval(results):
     count = verdicts.COMPARISONS
 
