@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['DATA_SETS', 'LISTING', 'ALL_KINDS', 'SAMPLE', 'SAMPLE_NOTICE', 'SAMPLE_READER_NOTICE', 'SIGNS', 'SPLITS', 'PARTS',
-           'fact_source', 'vector_source', 'book_source', 'split_source', 'gold_source', 'choice_source',
-           'question_source', 'DataSet', 'unpack', 'listed_files', 'check_digest', 'data_folder', 'find', 'Source',
-           'overall', 'resolve', 'Part', 'book_files', 'source_of', 'at_hand', 'companions', 'status']
+           'fact_source', 'vector_source', 'book_source', 'split_source', 'gold_source', 'DataSet', 'unpack',
+           'listed_files', 'check_digest', 'data_folder', 'find', 'Source', 'overall', 'resolve', 'Part', 'book_files',
+           'source_of', 'at_hand', 'companions', 'status']
 
 # %% ../../nbs/data/02_sources.ipynb #2ebe4bfd
 import hashlib
@@ -292,7 +292,7 @@ def _stand_in(part: str, split: str) -> tuple[Path, ...]:
     name = {("facts", ""): "conceptnet_en.[tc]sv", ("SNLI", "train"): "snli_1.0_train.subset.jsonl"}.get((part, split))
     return find(name)[:1] if name else ()
 
-# %% ../../nbs/data/02_sources.ipynb #797afa0b
+# %% ../../nbs/data/02_sources.ipynb #8d7b046a
 def source_of(part: str, split: str = "", data: str = "auto") -> Source:
     "The files of one part of the data."
     data_set, study, official, sample = PARTS[part]
@@ -317,7 +317,6 @@ vector_source = partial(source_of, "vectors", "")
 book_source = partial(source_of, "book of facts", "")
 split_source = partial(source_of, "OpenBookQA")
 gold_source = partial(source_of, "gold facts")
-choice_source = question_source = source_of
 
 # %% ../../nbs/data/02_sources.ipynb #df4f6d38
 def at_hand(finder: Callable[[str], Source], data: str) -> Source:
