@@ -13,7 +13,7 @@ import pytest
 from conftest import ROOT, needs_spacy, shell
 from nbclient import NotebookClient
 
-from knreader.api import SAMPLE, book_questions
+from knreader.api import SAMPLE, book_questions, compare
 from knreader.cloze.dataset import configure
 from knreader.cloze.prepare import prepare
 from knreader.study.compare import _conditions, _verdict
@@ -80,6 +80,12 @@ def test_questions_from_books_reach_a_run_as_the_study_builds_them():
     for name, split in ours.splits.items():
         for part in ("tokens", "story", "question", "candidates", "answer"):
             assert np.array_equal(getattr(split.questions, part), getattr(theirs.splits[name].questions, part))
+
+
+@pytest.mark.parametrize(("built_for", "reach"), [("smoke", 4), ("paper", 1)])
+def test_a_record_has_the_reach_that_the_questions_were_built_with(built_for, reach):
+    found = compare("as-reader", 1, "smoke", questions=book_questions(SAMPLE, "CN", built_for).folder, budget=32)
+    assert [record.data["reach"] for record in found.results.records] == [reach]
 
 
 def test_the_control_spoils_facts_whose_relations_all_differ():

@@ -66,12 +66,18 @@ from ..knowledge.facts import Facts
 from ..knowledge.retrieval import retrieve
 from ..knowledge.search import facts_about
 
-# %% ../../nbs/cloze/10_readers.ipynb #71b344f0
+# %% ../../nbs/cloze/10_readers.ipynb #ccf973de
 def run_dataset(run: Run) -> Dataset:
     "The run's data set, prepared once."
     dataset: Dataset = run.dataset or prepare(run.config)
     run.dataset = dataset
     return dataset
+
+
+def _reach_of(questions: Iterable[Question]) -> int:
+    "The most sentences whose questions share one story."
+    sentences = {(one.story, one.options[one.answer].join(BLANKS.split(one.question))) for one in questions}
+    return max(Counter(story for story, _ in sentences).values())
 
 
 def train_reader(run: Run, fit: Callable[..., tuple[Trained, Progress]] = fit) -> ASReader:
@@ -84,6 +90,8 @@ def train_reader(run: Run, fit: Callable[..., tuple[Trained, Progress]] = fit) -
     run.data["fingerprint"] = dataset.fingerprint
     run.data["stories"] = len(np.unique(dataset.splits["train"].questions.story, axis=0))
     run.data |= {"reach": run.config.reach, "skipped": 0} | dataset.departures
+    if run.config.questions:  # a user's questions are taken as they stand, whatever reach was asked for
+        run.data["reach"] = _reach_of(own_splits(run.config.questions)["train"])
     weights = trained.reader.state_dict().get("weights", torch.ones(1)).flatten().tolist()  # of Eq. 13
     run.training |= {"seconds": round(progress.seconds, 1), "seen": progress.seen, "curve": progress.curve}
     run.training |= {"best": progress.best(), "weights": [round(weight, 3) for weight in weights]}
