@@ -27,8 +27,7 @@ run: $(READY)
 test: export OMP_NUM_THREADS = 1
 test: lint exported
 	if $(BIN)/python -c "import importlib.util as u; exit(not u.find_spec('en_core_web_sm'))"; then $(BIN)/nbdev_test; \
-	else echo "Skipping the notebooks that parse: they need python -m spacy download en_core_web_sm"; \
-	$(BIN)/nbdev_test --skip_folder_re '^([_.]|mctest$$)' --skip_file_re '^([_.]|exp_eta|exp_external|04_choice|07_selection|08_entailment|03_entailment|22_eta|.*_pretrained|.*_mctest[_.])'; fi
+	else $(BIN)/python tests/notebooks_without_spacy.py; fi
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: $(READY)
