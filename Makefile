@@ -60,8 +60,8 @@ pack: $(READY)
 # The pages keep their places, so that the links between them hold.
 docs: $(READY)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt myst-nb furo
-	rm -rf _proc _docs && mkdir -p _proc/knreader/weights _proc/knreader/kernels
-	cp knreader/weights/*.md _proc/knreader/weights && cp knreader/kernels/*.cpp _proc/knreader/kernels
+	rm -rf _proc _docs && mkdir _proc
+	tar cf - knreader/weights/*.md knreader/kernels/*.cpp knreader/plans knreader/templates tests/rehearsal.py | tar xf - -C _proc
 	cp -R nbs docs figures results README.md CHANGELOG.md LICENSE CITATION.cff _proc && mv _proc/docs/site/* _proc
 	$(BIN)/sphinx-build --quiet _proc _docs && rm -rf _proc jupyter_execute
 	@echo "Open _docs/index.html"

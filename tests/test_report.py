@@ -210,10 +210,15 @@ def test_no_notebook_keeps_the_state_of_its_progress_bars():  # which nbdev_clea
 
 
 def test_every_link_leads_somewhere():
-    written = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("figures/*.md")]
+    written = [path for folder in (".", "docs", "figures", "knreader/weights") for path in (ROOT / folder).glob("*.md")]
     pages = {path: path.read_text() for path in written} | {path: "\n".join(prose(path)) for path in NOTEBOOKS}
     links = [path.parent / to for path, text in pages.items() for to in re.findall(r"\]\(([\w./-]+)[#)]", text)]
     assert len(links) > 50 and [link for link in links if not link.exists()] == []
+
+    for path, text in pages.items():
+        for to, anchor in re.findall(r"\]\(([\w./-]+\.md)#([\w-]+)\)", text):
+            headings = re.findall(r"^#+ (.*)", (path.parent / to).read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], (path, to)
 
 
 def test_the_written_cases_and_their_readers_are_the_ones_that_were_measured():
