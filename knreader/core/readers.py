@@ -125,7 +125,7 @@ class Answerer(ABC):
     def explain(self, question: Question, kb: Any = None) -> tuple[dict[str, float], Evidence]:
         "Each option's probability with the facts of `kb`, and the evidence. A blank may come with no options."
 
-# %% ../../nbs/core/05_readers.ipynb #37e0d735
+# %% ../../nbs/core/05_readers.ipynb #451325fe
 @dataclass(frozen=True, eq=False)
 class Scores:
     "How a reader did on each question of one split."
@@ -136,7 +136,7 @@ class Scores:
     position: Array
     right: dict[str, Array]  # for each view, true or false, or the share of the credit that a tie earns
     flags: dict[str, Array] = field(default_factory=dict)
-    probabilities: Array | None = None  # (questions, candidates) in 255ths, the right answer's first; for ensembles
+    probabilities: Array | None = None  # (questions, candidates) in 255ths, the right answer's first
 
     @property
     def accuracy(self) -> float:

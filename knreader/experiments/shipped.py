@@ -22,7 +22,7 @@ def votes_digest() -> str:
     "A name for the weights of the shipped fact-reader."
     return digest([WEIGHTS / f"{name}.safetensors" for name in ("fact-reader", "matchers", "meanings", "as-reader")])
 
-# %% ../../nbs/exp_shipped.ipynb #25f3af8f
+# %% ../../nbs/exp_shipped.ipynb #421088e0
 _MEASURES = {
     "correlation": "Rank correlation",
     "found": "Finds the largest",
@@ -36,9 +36,9 @@ def _estimate(mean: float, margin: float) -> Estimate:
 
 
 def _source(measured: dict[str, Any]) -> str:
-    kinds = "; ".join(f"{part}: {kind}" for part, kind in measured["kinds"].items())
+    kinds = ", ".join(f"{part} ({kind})" for part, kind in measured["kinds"].items())
     training = "One seed, trained on stand-in data; preset cpu, with twice its budget."
-    return f"{training} The data is {kinds}. 95% intervals cover questions."
+    return f"{training} Scored with {kinds}. 95% intervals cover questions."
 
 
 def shipped_table(measured: dict[str, Any]) -> Table:
