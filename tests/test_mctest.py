@@ -164,7 +164,7 @@ def test_the_shipped_reader_is_the_published_run(cli, real_data):
 def test_word_overlap_finds_the_labelled_sentences_as_published(real_data):
     parsed = [one for size in (160, 500) for one in load_parsed(mctest_questions(real_data(f"mc{size}.dev.tsv")))]
     cues = [one.arrays["cues"] for one in parsed]
-    scores = training.question_scores([one.question for one in parsed], {})
+    scores = training.choice_scores([one.question for one in parsed], [one.answer for one in parsed], {})
     training.add_selection(scores, parsed, [{"selection": row} for row in cues], np.concatenate(cues))
     labelled = scores.flags["labelled"]
     assert (labelled.sum(), scores.flags["overlap fails"].sum()) == (139, 44)

@@ -35,7 +35,6 @@ from ..cloze.batches import Batcher, training_batcher
 from ..cloze.dataset import Dataset, Split, Vocabulary, configure, word_counts
 from ..cloze.knreader import KnReader
 from ..cloze.prepare import prepare, retrieved
-from ..cloze.readers import CLOZE
 from knreader.cloze.training import (
     Learner,
     Paused,
@@ -59,7 +58,6 @@ from knreader.core.cache import (
     to_array,
 )
 from ..core.files import InputError, atomic, read_text, say, write_json, write_text
-from ..core.readers import study_for
 from ..core.settings import Settings, machine, pick_device
 from ..data.cbt import PackedQuestions
 from ..data.sources import SPLITS, fact_source, resolve, vector_source
@@ -131,13 +129,13 @@ def disqualifying(failed: Iterable[str]) -> list[str]:
     "Of the names of some failures, those that put a device's results in doubt."
     return sorted({matches_plain_reader.__name__, learns_and_moves.__name__}.intersection(failed))
 
-# %% ../../nbs/study/10_pack.ipynb #e2241cb6
+# %% ../../nbs/study/10_pack.ipynb #2f474edd
 _SHAPING = "task reach facts source retrieval control unknown planted share questions kb entities".split()
 
 
 def data_key(config: Settings) -> str:
     "A name for the data set of a run."
-    if study_for(config.model) is not CLOZE:
+    if config.model not in ("as-reader", "knreader"):
         raise InputError(f"a pack trains as-reader and knreader, and not {config.model}")
     return digest([getattr(config, name) for name in _SHAPING])
 

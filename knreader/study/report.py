@@ -190,7 +190,7 @@ def refuse_unknown_parameters(names: Collection[str]) -> None:
     "Refuse any parameter that papermill was given, but these."
     refuse_unknown(injected_names(), names, "parameter")
 
-# %% ../../nbs/study/08_report.ipynb #b197a943
+# %% ../../nbs/study/08_report.ipynb #798ee0e4
 class ExperimentRunner:
     "The settings and the folders of one experiment notebook."
 
@@ -229,10 +229,10 @@ class ExperimentRunner:
     def run(self, experiment: Experiment) -> Results:
         "The experiment's results. Only missing runs are trained."
         runs = possible(runs_of(experiment.conditions, self.preset, self.seeds, data=self.data))
+        self.workspace.missing(runs)  # which says how many there are, or refuses data that is not there
         say(f"{experiment.title}, with the preset {self.preset}.")
         if self.data == "sample":
             say(SAMPLE_NOTICE)
-        self.workspace.missing(runs)  # which says how many there are
         return Results(map(self.workspace.as_asked, runs), self.preset)
 
     def show(self, *outputs: Made) -> None:
