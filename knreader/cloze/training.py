@@ -102,7 +102,7 @@ def scoring_rows(questions: PackedQuestions, most: int = 128, most_tokens: int =
         yield waiting[:size]
         waiting = waiting[size:]
 
-# %% ../../nbs/cloze/06_training.ipynb #3bad5f14
+# %% ../../nbs/cloze/06_training.ipynb #cee81934
 def _checked(scores: Tensor, model: str) -> Tensor:
     "Raw logits would train with no error, on a loss that means nothing."
     if (scores.float().logsumexp(-1).abs() > 0.05).any():  # 0.05 leaves room for rounding in bf16
@@ -134,6 +134,8 @@ def probabilities(reader: ASReader, batcher: Batcher) -> dict[str, Array]:
             order.append(rows)
             advance(len(rows))
     tables = torch.cat(found, dim=1).exp().cpu().numpy()
+    if np.isnan(tables[0]).any():  # `argmax` would take that for an answer
+        raise InputError(f"the scores of {reader.config.model} are not numbers; check its code, or try a lower rate")
     return dict(zip(views, tables[:, np.concatenate(order).argsort()], strict=True))
 
 

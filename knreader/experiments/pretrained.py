@@ -93,7 +93,7 @@ def square_table(results: Results) -> Table:
     formats = {"Over both small": GAIN, "Over no knowledge": GAIN}
     return Table("mctest_square", "Small or pretrained parts", rows, note, formats=formats)
 
-# %% ../../nbs/exp_pretrained.ipynb #f80f1fc3
+# %% ../../nbs/exp_pretrained.ipynb #ac0a2562
 _TWINS = {"knreader": "as-reader", "lm with facts": "lm"}
 
 
@@ -104,7 +104,7 @@ def language_table(measured: dict[str, Any]) -> Table:
         places = np.array(own["book"]), np.array(own["position"])
         right = {model: np.array([list(digits)], int) for model, digits in own["right"].items()}
         for model, bits in right.items():
-            valid = estimate(bits, *places)
+            valid = estimate(bits, *places, lowest=0)
             gain = estimate(bits - right[_TWINS[model]], *places) if model in _TWINS else None
             rows.append({"Task": task, "Reader": model, "Questions": bits.size, "Valid": valid, "Gain": gain})
     kinds = ", ".join(f"{task} {own['kind']}" for task, own in measured["tasks"].items())

@@ -22,7 +22,7 @@ def votes_digest() -> str:
     "A name for the weights of the shipped fact-reader."
     return digest([WEIGHTS / f"{name}.safetensors" for name in ("fact-reader", "matchers", "meanings", "as-reader")])
 
-# %% ../../nbs/exp_shipped.ipynb #421088e0
+# %% ../../nbs/exp_shipped.ipynb #3fe66e9f
 _MEASURES = {
     "correlation": "Rank correlation",
     "found": "Finds the largest",
@@ -31,8 +31,8 @@ _MEASURES = {
 }
 
 
-def _estimate(mean: float, margin: float) -> Estimate:
-    return Estimate((mean,), margin / norm.ppf(0.975), freedom=math.inf)
+def _estimate(mean: float, margin: float, lowest: float) -> Estimate:
+    return Estimate((mean,), margin / norm.ppf(0.975), freedom=math.inf, lowest=lowest)
 
 
 def _source(measured: dict[str, Any]) -> str:
@@ -68,9 +68,10 @@ def removal_table(measured: dict[str, Any]) -> Table:
 
 def votes_table(measured: dict[str, Any]) -> Table:
     "The fact-reader beside the AS Reader inside it."
+    lowest = {"Valid": 0, "Gain": -100}
     rows = [
         {"Task": row["Task"], "Reader": row["Reader"]}
-        | {name: _estimate(row[name], row[f"{name} ±"]) for name in ("Valid", "Gain") if name in row}
+        | {name: _estimate(row[name], row[f"{name} ±"], lowest[name]) for name in lowest if name in row}
         for row in measured["rows"]
     ]
     note = f"Accuracy in %, and paired gains over the shipped AS Reader. {_source(measured)}"

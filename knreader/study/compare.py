@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare', 'deal_books', 'BookQuestions', 'book_questions']
 
-# %% ../../nbs/study/09_compare.ipynb #37549b67
+# %% ../../nbs/study/09_compare.ipynb #6ed52c76
 import base64
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +32,7 @@ from .experiment import Experiment, accuracy_plot, accuracy_table
 from .intervals import verdict_note
 from .report import ExperimentRunner
 from .results import Claim, Condition, Results, compared
-from .runs import Record, Workspace, command_of, configure_here, say_if_sample
+from .runs import Record, Workspace, command_of, configure_here, preset_on, say_if_sample
 from .sweeps import Plan, grid, sweep
 
 # %% ../../nbs/study/09_compare.ipynb #0ff41c5f
@@ -199,7 +199,7 @@ def _verdict(conditions: list[_Pinned], results: Results, points: float) -> Tabl
     frame = results.verdicts(claims)[["Claim", "Task", "Against", "Seeds", "Test gain", "Verdict"]]
     return Table("verdict", "Verdict", frame, note)
 
-# %% ../../nbs/study/09_compare.ipynb #06673123
+# %% ../../nbs/study/09_compare.ipynb #a0288c75
 def _name_of(model: str | type) -> str:
     if not isinstance(model, type):
         return reader_named(model).name
@@ -240,7 +240,7 @@ def compare(
     if kb is not None:
         settings["kb"] = checked(Settings, "kb", saved_facts(kb, workspace.root / "runs" / "facts"))
     data = {name: settings[name] for name in ("data", "questions") if name in settings}
-    first = configure_here(preset, model=names[0], **data)
+    first = configure_here(preset, device, model=names[0], **data)
     say_if_sample(first)
 
     conditions = _conditions(names, spoilers, first.preset, settings)
@@ -272,7 +272,7 @@ def deal_books(folder: Path) -> dict[str, list[Path]]:
     tenth = max(1, len(books) // 10)
     return {"train": books[: -2 * tenth], "valid": books[-2 * tenth : -tenth], "test": books[-tenth:]}
 
-# %% ../../nbs/study/09_compare.ipynb #12824454
+# %% ../../nbs/study/09_compare.ipynb #09dcecbe
 _MOST_PASSES = 10
 
 
@@ -286,9 +286,11 @@ class BookQuestions:
     example: Question  # the first of the test
 
 
-def book_questions(books: str | os.PathLike[str], task: str = "CN", preset: str = "auto") -> BookQuestions:
+def book_questions(
+    books: str | os.PathLike[str], task: str = "CN", preset: str = "auto", device: str = "auto"
+) -> BookQuestions:
     "Make cloze questions from a folder of books. They leave out common nouns (CN) or names (NE)."
-    dealt, config = deal_books(Path(str(books)).expanduser()), configure(preset, task=task)
+    dealt, config = deal_books(Path(str(books)).expanduser()), configure(preset_on(device, preset), task=task)
     folder = project_root() / "runs" / "questions" / digest(dealt, config.task, config.reach)
     for split, paths in dealt.items():
         reach, held_out = (config.reach, dealt["valid"] + dealt["test"]) if split == "train" else (1, [])

@@ -81,7 +81,7 @@ def as_latex(text: str) -> str:
 def _as_csv(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
 
-# %% ../../nbs/study/05_exhibits.ipynb #b9f6a0d9
+# %% ../../nbs/study/05_exhibits.ipynb #be0c1adb
 GAIN = "+z.1f"  # z: never -0.0
 
 
@@ -101,12 +101,12 @@ class Table:
 
     @property
     def frame(self) -> pd.DataFrame:
-        "The table with plain numbers: an estimate is its mean, and half of its 95% interval in a `±` column."
+        "The table with plain numbers: an estimate is its mean, and the longer arm of its 95% interval in a `±` column."
         columns = {}
         for name, cells in self._cells().items():
             columns[name] = [cell.mean if isinstance(cell, Estimate) else cell for cell in cells]
             if any(isinstance(cell, Estimate) for cell in cells):
-                columns[f"{name} ±"] = [cell.margin() if isinstance(cell, Estimate) else None for cell in cells]
+                columns[f"{name} ±"] = [max(cell.arms()) if isinstance(cell, Estimate) else None for cell in cells]
         return pd.DataFrame(columns)
 
     def _text(self, cell: Any, column: str) -> str:
@@ -177,7 +177,7 @@ def legend_above(axis: Axes) -> None:
         legend.set_in_layout(False)
         axis.set_title(" ", pad=14)  # room for it
 
-# %% ../../nbs/study/05_exhibits.ipynb #b8f843de
+# %% ../../nbs/study/05_exhibits.ipynb #2990c54e
 @dataclass(frozen=True)
 class Plot:
     "A titled figure, with a note that says where its figures came from."
@@ -204,7 +204,7 @@ class Plot:
     def _ipython_display_(self) -> None:
         from IPython.display import Image, Markdown, display
 
-        display(Image(self._repr_png_(), alt=self.title), Markdown(self.caption))
+        display(Image(self._repr_png_(), metadata={"alt": self.title}), Markdown(self.caption))
 
     def __repr__(self) -> str:
         return f"<Plot: {self.title}>"
@@ -216,9 +216,10 @@ class Plot:
                 draft.write_bytes(self._render(suffix))
         write_text(folder / f"{self.name}.caption.md", self.caption + "\n")
 
-# %% ../../nbs/study/05_exhibits.ipynb #9ca65909
+# %% ../../nbs/study/05_exhibits.ipynb #1061af60
 def _draw_line(axis: Axes, found: Estimate, place: int, colour: Any) -> None:
-    axis.errorbar(found.mean, place, xerr=found.margin(), fmt="|", ms=14, color=colour, label="Mean, 95% interval")
+    arms = np.array([found.arms()]).T
+    axis.errorbar(found.mean, place, xerr=arms, fmt="|", ms=14, color=colour, label="Mean, 95% interval")
     axis.scatter(found.each, [place] * len(found.each), s=16, color=colour, alpha=0.7, label="One seed")
 
 
@@ -252,15 +253,15 @@ def estimates_figure(
         legend_above(figure.axes[0])
     return figure
 
-# %% ../../nbs/study/05_exhibits.ipynb #85a4d651
+# %% ../../nbs/study/05_exhibits.ipynb #74517245
 def draw_curves(axis: Axes, frame: pd.DataFrame) -> None:
     "A curve for each column of estimates. The index names the steps, and its own name is that of the axis."
     for number, (label, estimates) in enumerate(frame.items()):
         shift = 0.06 * (number - (frame.shape[1] - 1) / 2)  # keeps the curves' bars off each other
         known = {step + shift: found for step, found in enumerate(estimates) if pd.notna(found)}
         means = [found.mean for found in known.values()]
-        margins = [found.margin() for found in known.values()]
-        axis.errorbar(list(known), means, margins, color=COLOURS[number], label=str(label))
+        arms = np.reshape([found.arms() for found in known.values()], (-1, 2)).T
+        axis.errorbar(list(known), means, arms, color=COLOURS[number], label=str(label))
         for place, found in known.items():
             axis.scatter([place] * len(found.each), found.each, s=14, color=COLOURS[number], alpha=0.7)
     axis.set_xticks(range(len(frame)), list(map(str, frame.index)))

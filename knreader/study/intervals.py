@@ -36,7 +36,7 @@ def question_variance(values: Array, book: Array, position: Array, stories: bool
     means = np.concatenate([sums[drawn].sum(1) / sizes[drawn].sum(1) for drawn in draws])
     return float(means.var() * len(blocks) / (len(blocks) - 1)), len(blocks) - 1
 
-# %% ../../nbs/study/03_intervals.ipynb #13c7fd45
+# %% ../../nbs/study/03_intervals.ipynb #8a656687
 FEWEST_DISAGREEMENTS = 10
 
 
@@ -48,6 +48,7 @@ class Estimate:
     error: float  # the standard error
     freedom: float
     least: float = 0  # the smallest standard error that this many questions can vouch for
+    lowest: float = -100  # where the scale begins: here for a gain, and at 0 for an accuracy
 
     @property
     def mean(self) -> float:
@@ -59,8 +60,16 @@ class Estimate:
         level = 1 - 0.025 / comparisons
         return float(max(stats.t.ppf(level, self.freedom) * self.error, stats.norm.ppf(level) * self.least))
 
+    def arms(self) -> tuple[float, float]:
+        "How far the 95% interval reaches below the mean and above it, within the scale."
+        below, above = np.clip([self.mean - self.lowest, 100 - self.mean], 0, self.margin())
+        return float(below), float(above)
+
     def __format__(self, spec: str) -> str:
-        return f"{self.mean:{spec or 'z.1f'}} ± {self.margin():.1f}"
+        spec, (below, above) = spec or "z.1f", self.arms()
+        if self.margin() > min(below, above) + 1:
+            return f"{self.mean:{spec}} ({self.mean - below:{spec}} to {self.mean + above:{spec}})"
+        return f"{self.mean:{spec}} ± {max(below, above):.1f}"
 
     def __str__(self) -> str:
         return format(self)
@@ -71,7 +80,7 @@ def least_error(questions: float) -> float:
     return 100 * math.sqrt(FEWEST_DISAGREEMENTS) / questions
 
 
-def estimate(values: Array, book: Array, position: Array, stories: bool = False) -> Estimate:
+def estimate(values: Array, book: Array, position: Array, stories: bool = False, lowest: float = -100) -> Estimate:
     "The estimate from a (seeds, questions) array of correctness, or of differences in it."
     values = 100 * values.astype(float)
     each = values.mean(1)
@@ -80,7 +89,7 @@ def estimate(values: Array, book: Array, position: Array, stories: bool = False)
         parts.append((each.var(ddof=1) / len(each), len(each) - 1))
     total = sum(variance for variance, _ in parts)
     freedom = total**2 / sum(variance**2 / degrees for variance, degrees in parts) if 0 < total < math.inf else 1
-    return Estimate(tuple(each.tolist()), math.sqrt(total), freedom, least_error(values.shape[1]))
+    return Estimate(tuple(each.tolist()), math.sqrt(total), freedom, least_error(values.shape[1]), lowest)
 
 # %% ../../nbs/study/03_intervals.ipynb #cdc9b382
 HOLDS, FAILS = "holds", "does not hold"

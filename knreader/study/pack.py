@@ -271,7 +271,7 @@ def _train(work: Callable[[Settings, bool], str], runs: list[Settings], workers:
         say(f"A worker was killed, perhaps for lack of memory. Going on with {workers // 2} at a time.")
         return _train(work, runs, workers // 2)
 
-# %% ../../nbs/study/10_pack.ipynb #582ba0b1
+# %% ../../nbs/study/10_pack.ipynb #434af796
 def _try_out(trials: Mapping[str, Callable[[], object]], out: Path, device: torch.device, halfway: float) -> list[str]:
     "Do the trials that this device has not passed yet, and return those that fail."
     path = out / "checks.json"
@@ -300,7 +300,7 @@ def _run_slice(folder: Path, given: argparse.Namespace) -> list[str]:
     if given.workers < 1 or (given.seeds or 0) < 0:
         raise InputError("workers must be at least 1, and seeds at least 0")
     started, seconds, device = time.monotonic(), 60 * given.minutes, pick_device(given.device)
-    plan = read_plan(str(given.plan))
+    plan = read_plan(str(given.plan), device.type)
     runs, quick = plan.runs, plan.runs[0].preset == "smoke"
     if given.seeds is not None:
         runs = list(dict.fromkeys(replace(one, seed=seed) for seed in range(1, given.seeds + 1) for one in runs))

@@ -72,7 +72,7 @@ def compared(claims: Iterable[Claim]) -> list[Condition]:
     "A condition for each comparison that some claims make, with its rival as `against`."
     return [replace(claim.better, against=other) for claim in claims for other in claim.worse]
 
-# %% ../../nbs/study/04_results.ipynb #79d5d1c1
+# %% ../../nbs/study/04_results.ipynb #81509384
 SPLIT_NAMES = {"valid": "Valid", "test": "Test"}
 Among = Array | slice | Callable[[Scores], Array]  # picks some of the questions
 _ALL = slice(None)
@@ -124,7 +124,8 @@ class Results:
     def accuracy(self, condition: Condition, split: str, among: Among = _ALL) -> Estimate | None:
         "A condition's accuracy, if it has been run."
         scores = list(self.scores(condition, split).values())
-        return self._estimate([one.right[condition.view] for one in scores], scores, condition, among)
+        found = self._estimate([one.right[condition.view] for one in scores], scores, condition, among)
+        return replace(found, lowest=0) if found else None
 
     def gain(self, condition: Condition, other: Condition | None, split: str, among: Among = _ALL) -> Estimate | None:
         "One condition's accuracy less another's, over the seeds that both have."

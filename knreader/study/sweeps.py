@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLANS', 'MAX_RUNS', 'Plan', 'grid', 'parse_plan', 'read_plan', 'sweep']
 
-# %% ../../nbs/study/02_sweeps.ipynb #39468676
+# %% ../../nbs/study/02_sweeps.ipynb #33cb3252
 import logging
 import math
 import os
@@ -31,7 +31,7 @@ import torch
 from ..core.files import InputError, project_root, read_text, say, say_progress
 from ..core.readers import add_reader, configure_any, reader_named
 from ..core.settings import Settings, pick_device, refuse_unknown
-from .runs import Record, Workspace, possible
+from .runs import Record, Workspace, possible, preset_on
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -59,7 +59,7 @@ def grid(settings: dict[str, Any]) -> list[dict[str, Any]]:
         raise InputError(f"a grid is larger than the limit of {MAX_RUNS:,} runs")
     return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
 
-# %% ../../nbs/study/02_sweeps.ipynb #5e5b6798
+# %% ../../nbs/study/02_sweeps.ipynb #ccb97483
 _TYPES = {"preset": str, "data": str, "experiments": list, "group": str, "seeds": int, "runs": list, "test": bool}
 _WANTED = {str: "a name", list: "a list", int: "a whole number from 1 to 100", bool: "true or false"}
 
@@ -77,31 +77,32 @@ def _experiments_runs(given: dict[str, Any], shared: dict[str, Any]) -> list[Set
     return runs_of([one for name in names for one in known[name].conditions], seeds=given.get("seeds"), **shared)
 
 
-def parse_plan(text: str) -> Plan:
+def parse_plan(text: str, device: str = "auto") -> Plan:
     "The plan that some TOML describes."
     given = tomllib.loads(text)
     refuse_unknown(given, _TYPES, "key")
     for key, value in given.items():
         if type(value) is not _TYPES[key] or (key == "seeds" and value not in range(1, 101)):
             raise InputError(f"{key} must be {_WANTED[_TYPES[key]]}, not {value!r}")
-    shared = {"preset": given.get("preset", "auto"), "data": given.get("data", "auto")}
+    shared = {"preset": preset_on(device, given.get("preset", "auto")), "data": given.get("data", "auto")}
     runs = _experiments_runs(given, shared) if "experiments" in given or "group" in given else []
     seeds = {"seed": list(range(1, given.get("seeds", 1) + 1))}
     for settings in given.get("runs", []):
         if not isinstance(settings, dict):
             raise InputError("write each group of runs as a [[runs]] table")
-        runs += [configure_any(**chosen) for chosen in grid(shared | seeds | settings)]
+        for chosen in grid(shared | seeds | settings):
+            runs.append(configure_any(preset_on(device, chosen.pop("preset")), **chosen))
     if not runs:
         raise InputError("the plan has no runs; give it experiments or [[runs]]")
     return Plan(sorted(dict.fromkeys(runs), key=lambda config: config.seed), given.get("test", False))
 
 
-def read_plan(plan: str) -> Plan:
+def read_plan(plan: str, device: str = "auto") -> Plan:
     "A shipped plan by its name, or any other by its path."
     path = {one.stem: one for one in PLANS.glob("*.toml")}.get(plan, Path(plan))
     text = read_text(path)
     try:
-        return parse_plan(text)
+        return parse_plan(text, device)
     except (InputError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"{path}: {error}") from None
 
