@@ -22,7 +22,7 @@ def votes_digest() -> str:
     "A name for the weights of the shipped fact-reader."
     return digest([WEIGHTS / f"{name}.safetensors" for name in ("fact-reader", "matchers", "meanings", "as-reader")])
 
-# %% ../../nbs/exp_shipped.ipynb #3fe66e9f
+# %% ../../nbs/exp_shipped.ipynb #08950e8a
 _MEASURES = {
     "correlation": "Rank correlation",
     "found": "Finds the largest",
@@ -31,7 +31,7 @@ _MEASURES = {
 }
 
 
-def _estimate(mean: float, margin: float, lowest: float) -> Estimate:
+def _estimate(mean: float, margin: float, lowest: float = -100) -> Estimate:
     return Estimate((mean,), margin / norm.ppf(0.975), freedom=math.inf, lowest=lowest)
 
 
