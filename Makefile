@@ -7,7 +7,7 @@ READY := .venv/installed
 # `make study PUBLISH=true` adds to results/ and figures/ in place of runs/.
 PUBLISH ?= false
 
-.PHONY: setup run test lint exported lab study pack export docs
+.PHONY: setup run test test-colab test-oldest lint exported lab study pack export docs
 
 setup: $(READY)
 
@@ -29,6 +29,15 @@ test: lint exported
 	if $(BIN)/python -c "import importlib.util as u; exit(not u.find_spec('en_core_web_sm'))"; then $(BIN)/nbdev_test; \
 	else $(BIN)/python tests/notebooks_without_spacy.py; fi
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+# What users do first, with other versions of the libraries: Colab's, or the lower bounds in settings.ini.
+FIRST_STEPS ?= $(patsubst %,tests/test_%.py,wheel tutorial ask facts questions pretrained devices)
+test-colab: PINS = cat tests/colab.txt
+test-oldest: PINS = grep -o '[a-z_-]*>=[0-9.]*' settings.ini | sed 's/>/=/'
+test-colab test-oldest:
+	venv=$$(mktemp -d) && trap 'rm -rf "$$venv"' EXIT && $(PYTHON) -m venv "$$venv" && $(PINS) >"$$venv/pins" \
+	&& "$$venv/bin/pip" install --quiet -r "$$venv/pins" -e ".[pretrained]" pytest hypothesis "setuptools>=70.1" \
+	&& OMP_NUM_THREADS=1 "$$venv/bin/pytest" $(FIRST_STEPS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -97,7 +97,7 @@ from knreader.data.sources import DATA_SETS
 for name in ("cbt", "conceptnet", "glove"):
     path = pathlib.Path(sys.argv[2], DATA_SETS[name].file)
     url, sha256 = f"http://127.0.0.1:{sys.argv[1]}/{path.name}", hashlib.file_digest(path.open("rb"), "sha256")
-    DATA_SETS[name] = DATA_SETS[name]._replace(url=url, sha256=sha256.hexdigest(), mirror=())
+    DATA_SETS[name] = DATA_SETS[name]._replace(url=url, sha256=sha256.hexdigest(), mirrors=())
     download(name)
 """
 PREPARING = {

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import shutil
 import tarfile
 import threading
 import zipfile
@@ -83,7 +84,7 @@ def served(isolated, tmp_path, monkeypatch):
         for name, imitate in IMITATIONS.items():
             imitate(path := folder / DATA_SETS[name].file)
             url, sha256 = copy_at(f"http://127.0.0.1:{server.server_port}/{path.name}", path)
-            imitated[name] = DATA_SETS[name]._replace(url=url, sha256=sha256, mirror=())
+            imitated[name] = DATA_SETS[name]._replace(url=url, sha256=sha256, mirrors=())
         with patch.dict(DATA_SETS, imitated, clear=True):  # so that nothing is fetched from its real address
             yield folder
         server.shutdown()
@@ -164,9 +165,12 @@ def test_a_mirror_has_a_digest_of_its_own(cli, served, fails):
     with zipfile.ZipFile(mirrored := served / "mirrored.zip", "w") as archive:
         archive.writestr("glove.6B.100d.txt", "mirrored 0.5\n")
     glove = DATA_SETS["glove"]
-    DATA_SETS["glove"] = glove._replace(mirror=copy_at(glove.url.replace("glove.6B", "mirrored"), mirrored))
+    url, sha256 = copy_at(glove.url.replace("glove.6B", "mirrored"), mirrored)
+    shutil.copy(mirrored, served / "altered.zip")  # which fails the publisher's digest
+    DATA_SETS["glove"] = glove._replace(mirrors=((url.replace("mirrored", "altered"), ""), (url, sha256)))
     (served / "glove.6B.zip.fails").write_text(fails)
-    assert cli("data", "download", "glove").status == 0
+    done = cli("data", "download", "glove")
+    assert done.status == 0 and "altered.zip does not match its digest" in done.err
     assert Path("data/glove/glove.6B.100d.txt").read_text() == "mirrored 0.5\n"
 
 

@@ -1,6 +1,7 @@
 """The GPU path: on a card if there is one, and on tensors with no values in any case."""
 
 from itertools import product
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from knreader.benchmark import synthetic
 from knreader.cloze.batches import training_batcher
 from knreader.cloze.dataset import Vocabulary, configure
 from knreader.cloze.training import Learner, new_reader
+from knreader.core.files import InputError
+from knreader.core.settings import pick_device
 from knreader.study.pack import checks_for
 
 CUDA, META = torch.device("cuda"), torch.device("meta")
@@ -21,6 +24,41 @@ CUDA, META = torch.device("cuda"), torch.device("meta")
 @pytest.mark.parametrize("check", checks_for(CUDA))
 def test_on_cuda(check):
     check(CUDA)
+
+
+CU126, CU130 = "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90", "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
+
+
+def pretend(monkeypatch, built, card):
+    "A CUDA build of torch, and the card that it finds or the error that it raises."
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: isinstance(card, tuple))
+    error = None if isinstance(card, tuple) else RuntimeError(card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", Mock(return_value=card, side_effect=error))
+
+
+@pytest.mark.parametrize(
+    ("built", "card", "remedy"),
+    [
+        (CU130, (7, 0), "+cu126"),
+        (CU126, (12, 0), "+cu130"),
+        (CU130, "The NVIDIA driver on your system is too old (found version 12040).", "+cu126"),
+        (CU130, "The NVIDIA driver on your system is too old (found version 11080).", "update it."),
+    ],
+)
+def test_a_wheel_that_does_not_fit_is_named(built, card, remedy, monkeypatch, capsys):
+    pretend(monkeypatch, built, card)
+    assert pick_device("cpu").type == "cpu" and not capsys.readouterr().err
+    with pytest.raises(InputError) as refusal:
+        pick_device("cuda")
+    assert pick_device("auto").type == "cpu" and remedy in f"{refusal.value}." and remedy in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("card", "device"), [((8, 9), "cuda"), ((13, 0), "cuda"), ("Found no NVIDIA driver", "cpu")])
+def test_a_wheel_that_fits_or_no_gpu_draws_no_message(card, device, monkeypatch, capsys):
+    pretend(monkeypatch, CU130, card)
+    assert pick_device().type == device and not capsys.readouterr().err
 
 
 class Strays(TorchDispatchMode):

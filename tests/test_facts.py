@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from conftest import needs_spacy
 
 from knreader.api import ask, compare, evaluate
 from knreader.core.files import InputError
+from knreader.knowledge.search import facts_about
 from knreader.knowledge.tables import load_facts
 
 STORY, QUESTION = "An otter swam to the weir, where a heron stood.", "The ___ flew."
@@ -20,6 +22,14 @@ ROWS = "heron,AtLocation,marsh\notter,Desires,fish\n"
 WUG, WUG_FACT = "A wug swims, dives, and floats.", ("a wug swims , dives , and floats .", "", "")
 FLY, SWIM = ("herons fly .", "", ""), ("otters swim .", "", "")
 DUMP = '"/a/[/r/AtLocation/,/c/en/heron/,/c/en/marsh/]",/r/AtLocation,/c/en/heron,/c/en/marsh,"{""dataset"": ""/d/x""}"'
+MAMMAL = ("otter", "_hypernym", "sea mammal")
+GENERICS = """SOURCE\tTERM\tQUANTIFIER\tGENERIC SENTENCE\tSCORE
+Web\theron\t\tHerons fly.\t0.9
+Web\totter\t{"frequency": "often"}\tOtters swim.\t0.5
+"""
+RDF = """<http://example.org/c/en/heron/n> <http://example.org/r/AtLocation> <http://example.org/places#Mar%73h> .
+<urn:otter> <urn:desires> "fish" . # a comment
+"""
 
 
 def read(text):
@@ -55,6 +65,13 @@ def read(text):
         (f"subject,relation,object\n{WUG}", [WUG_FACT], ""),
         (f"Herons fly.\n{ROWS}Otters swim.", [FLY, MARSH, FISH, SWIM], ""),
         (f'\r\n"herons fly"\r\n"{WUG}"\r\n', [FLY, WUG_FACT], ""),
+        ("heron.n.01\tAtLocation\tmarsh.n.02\notter.n.01\t_hypernym\tsea_mammal.n.01", [MARSH, MAMMAL], ""),
+        (GENERICS, [FLY, SWIM], ""),
+        ("url,fact,votes\nx,Herons fly.,3\ny,Otters swim.,1", [FLY, SWIM], ""),
+        ("book,holds,text\notter,Desires,fish", [("book", "holds", "text"), FISH], ""),
+        (RDF, [MARSH, FISH], ""),
+        (RDF + '<urn:otter> <urn:desires> "poisson"@fr .', [MARSH, FISH], "line 3: left out another language"),
+        (RDF + "_:b1 <urn:desires> <urn:fish> .", [MARSH, FISH], "line 3: left out a blank node"),
         ("Herons fly. Otters swim.", [FLY, SWIM], ""),
         ("1. Herons fly.\n- Otters swim.", [FLY, SWIM], ""),
         ("id;text;remarks\n1;Herons fly.;checked", [FLY], ""),
@@ -81,7 +98,9 @@ def test_a_file_is_read_rightly_and_what_is_left_out_is_named(text, facts, told,
         ('{"subject": "heron", "object": "marsh"}', "line 1: expected subject, relation and object"),
         ('id,sentence\n1,"Herons fly,\nand so do owls."', "line 3: .* line break"),
         ("# nothing yet", "holds no facts"),
-        ("PAR1\x15\x04", "a Parquet file"),
+        ("PAR1\x15\x04", "Parquet file is damaged"),
+        (RDF[:-30], "line 2: not valid N-Triples"),
+        ("@prefix : <urn:> .\n:otter :desires :fish .", "line 1: not valid N-Triples, the one form of RDF"),
         ("Herons " + "really " * 100 + "fly.", "line 1: a sentence is over the limit"),
     ],
 )
@@ -90,11 +109,46 @@ def test_what_cannot_be_read_is_named(text, cause):
         read(text)
 
 
-def test_a_workbook_is_called_one():
-    with zipfile.ZipFile("facts.xlsx", "w") as book:
-        book.writestr("xl/workbook.xml", "<workbook/>")
-    with pytest.raises(InputError, match=r"Excel .* save it as CSV"):
-        load_facts(Path("facts.xlsx"))
+@pytest.mark.parametrize(
+    ("columns", "facts"),
+    [
+        ({"object": ["marsh", "fish"], "subject": ["heron", "otter"], "rel": ["AtLocation", "Desires"]}, [MARSH, FISH]),
+        ({"head": ["None"], "relation": ["equals"], "tail": [0]}, [("none", "equals", "0")]),
+        ({"id": [1, 2], "fact": ["Herons\nfly.", WUG]}, [FLY, WUG_FACT]),
+        ({"sentence": ["Herons fly.", None, WUG]}, [FLY, WUG_FACT]),
+    ],
+)
+def test_a_workbook_and_a_parquet_file_give_their_facts(columns, facts):
+    pd.DataFrame(columns).to_excel("kb.xlsx", index=False, startrow=1)
+    pd.DataFrame(columns).to_parquet("kb.parquet")
+    for name in ["kb.xlsx", "kb.parquet"]:
+        assert [fact[:3] for fact in load_facts(Path(name))] == facts
+
+
+def test_a_flawed_workbook_is_refused_with_its_cause():
+    pd.DataFrame([MARSH, ("otter", "Desires", None)]).to_excel("kb.xlsx", header=False, index=False, startrow=2)
+    with pytest.raises(InputError, match="line 4: the object is empty"):
+        load_facts(Path("kb.xlsx"))
+    with zipfile.ZipFile("kb.docx", "w") as book:
+        book.writestr("word/document.xml", "<document/>")
+    with pytest.raises(InputError, match="not an Excel workbook"):
+        load_facts(Path("kb.docx"))
+
+
+@pytest.mark.parametrize("by_stamp", [False, True])
+def test_a_table_that_is_edited_with_its_size_and_time_kept_is_read_anew(by_stamp, monkeypatch):
+    for module in ["tables", "search"]:
+        monkeypatch.setattr(f"knreader.knowledge.{module}.WORTH_CACHING", 0)
+    if by_stamp:  # as for a large file that was saved a while ago
+        monkeypatch.setattr("knreader.core.cache.QUICKLY_HASHED", 0)
+        monkeypatch.setattr("knreader.core.cache._TICK", -1)
+    (path := Path("kb.csv")).touch()
+    for place in ["marsh", "reeds"]:
+        last_change = path.stat().st_ctime_ns
+        while path.stat().st_ctime_ns == last_change:
+            path.write_text(f"heron,AtLocation,{place}")
+            os.utime(path, (1e9, 1e9))
+        assert [fact.object for fact in facts_about(["heron"], path)] == [place]
 
 
 def test_standard_input_is_read_as_a_file_is(monkeypatch):

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from conftest import ROOT, needs_spacy, shell
 from scipy.special import logit, softmax
 
 from knreader.ask import ask
+from knreader.core.files import InputError
 from knreader.core.hub import REVISIONS, load_model
 from knreader.core.readers import load_reader
 from knreader.data.question_files import read_questions
@@ -84,6 +85,24 @@ def test_a_hub_model_is_asked_for_at_its_pinned_revision(name):
     ):
         load_model(name, "embedding", torch.device("cpu"))
     assert model.call_args.kwargs["revision"] == tokenizer.call_args.kwargs["revision"] == REVISIONS[name]
+
+
+@pytest.mark.parametrize("name", ["someone/model", "folder"])
+def test_a_model_with_only_bin_weights_is_refused_and_nobody_is_asked_to_convert_it(name, monkeypatch):
+    toy = load_model("toy", "language", torch.device("cpu")).model
+    toy.config.save_pretrained("folder")
+    torch.save(toy.state_dict(), "folder/pytorch_model.bin")
+
+    def from_the_folder(path_or_repo_id, filenames, **options):
+        return [str(path) for file in filenames if (path := Path("folder", file)).exists()] or None
+
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    monkeypatch.setattr("socket.getaddrinfo", Mock(side_effect=pytest.fail.Exception("the network was used")))
+    monkeypatch.setattr("transformers.utils.hub.cached_files", from_the_folder)
+    monkeypatch.setattr("transformers.modeling_utils.auto_conversion", convert := Mock(return_value=[None] * 3))
+    with pytest.raises(InputError, match="no safetensors weights"):
+        load_model(name, "language", torch.device("cpu"))
+    assert not convert.called
 
 
 def test_hub_models_are_loaded_in_one_place():

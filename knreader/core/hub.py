@@ -104,7 +104,7 @@ class Pretrained(NamedTuple):
         entailment = others.pop("entailment")
         return logits[:, entailment] - logits[:, list(others.values())].logsumexp(1)
 
-# %% ../../nbs/core/06_hub.ipynb #6553a333
+# %% ../../nbs/core/06_hub.ipynb #7a3da0f6
 _NETWORKS = {
     "language": "AutoModelForCausalLM",
     "entailment": "AutoModelForSequenceClassification",
@@ -130,6 +130,7 @@ def load_model(name: str, kind: str, device: torch.device) -> Pretrained:
         tokenizer, model = _toy(kind)
         return Pretrained(tokenizer, model.to(device).eval())
     library.logging.disable_progress_bar()
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     name = os.path.expanduser(name)
     say(f"Loading {name}." + ("" if os.path.isdir(name) else " The first time, it is downloaded."))
     network = getattr(library, _NETWORKS[kind])
@@ -142,7 +143,9 @@ def load_model(name: str, kind: str, device: torch.device) -> Pretrained:
         model = network.from_pretrained(source, use_safetensors=True, dtype=torch.float32, **options)
         tokenizer = library.AutoTokenizer.from_pretrained(source, **options)
     except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"{name}: can't be loaded as a model of {kind}: {str(error).splitlines()[0]}") from None
+        lacks_weights = "file named model.safetensors" in str(error)
+        cause = "it has no safetensors weights, and we read no others" if lacks_weights else str(error).splitlines()[0]
+        raise InputError(f"{name}: can't be loaded as a model of {kind}: {cause}") from None
     finally:
         library.logging.set_verbosity(verbosity)
     if kind == "language" and _looks_ahead(model.eval()):

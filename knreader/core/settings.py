@@ -6,8 +6,9 @@
 __all__ = ['KINDS', 'PRESET_NAMES', 'refuse_unknown', 'setting', 'checked_value', 'switch', 'checked', 'Settings', 'extended',
            'pick_device', 'machine']
 
-# %% ../../nbs/core/03_settings.ipynb #fbaff4cb
+# %% ../../nbs/core/03_settings.ipynb #aa35d8ab
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Collection
@@ -20,7 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import knreader
-from .files import InputError
+from .files import InputError, say
 
 if TYPE_CHECKING:
     import torch
@@ -128,15 +129,47 @@ def extended(base: type, values: dict[str, Any]) -> Any:
     more = sorted(values.keys() - {one.name for one in fields(base)})
     return (_subclass(base, tuple(more)) if more else base)(**values)
 
-# %% ../../nbs/core/03_settings.ipynb #158c0e72
-def pick_device(name: str = "auto") -> "torch.device":
-    "`auto` is the GPU if there is one."
+# %% ../../nbs/core/03_settings.ipynb #6a0129a2
+def _wrong_wheel() -> str:
+    "What to do if there is a GPU that this build of torch can't use, or else nothing."
     import torch
 
-    available = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    if name not in ("auto", *available):
+    if not torch.version.cuda:
+        return ""
+    install = f"from PyTorch's own index, install torch=={torch.__version__.partition('+')[0]}"
+    try:
+        major, minor = torch.cuda.get_device_capability()
+    except RuntimeError as error:
+        if not (old := re.search(r"too old \(found version (\d+)", str(error))):
+            return ""  # no driver, or no card
+        other = f", or, {install}+cu126 (+cu129 for a Blackwell card)" if int(old[1]) >= 12_000 else ""
+        return f"the GPU's driver is too old for CUDA {torch.version.cuda}; update it{other}"
+    card = 10 * major + minor
+    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))]
+    # Machine code runs on later cards of its own generation. The driver compiles `compute` code for any later card.
+    if any(number <= card and (kind == "compute" or number // 10 == major) for kind, number in built):
+        return ""
+    remedy = "use the CPU" if major < 5 else f"{install}+{'cu126' if card < 75 else 'cu130'}"
+    return f"this torch has no code for a GPU of compute capability {major}.{minor}; {remedy}"
+
+
+_say_once = cache(say)
+
+
+def pick_device(name: str = "auto") -> "torch.device":
+    "`auto` is the GPU if there is one that torch can use."
+    import torch
+
+    if name == "cpu":
+        return torch.device("cpu")
+    if problem := _wrong_wheel():
+        if name == "cuda":
+            raise InputError(problem)
+        _say_once(f"Using the CPU, since {problem}.")
+    best = "cuda" if torch.cuda.is_available() and not problem else "cpu"
+    if name not in ("auto", best):
         raise InputError(f"device must be auto, cpu, or cuda where torch finds a GPU, not {name!r}")
-    return torch.device(available[-1] if name == "auto" else name)
+    return torch.device(best)
 
 # %% ../../nbs/core/03_settings.ipynb #cece266b
 def _commit() -> str | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from ..core.files import InputError, atomic, say, write_text
 from .sources import DATA_SETS, LISTING, DataSet, check_digest, data_folder, listed_files, status, unpack
 
-# %% ../../nbs/data/03_download.ipynb #e793aad1
+# %% ../../nbs/data/03_download.ipynb #261fa9ea
 RETRIES = 2  # at each address; a try can cost most of a gigabyte
 
 
@@ -25,7 +25,7 @@ def _fetch(data_set: DataSet, path: Path) -> None:
     pooch.get_logger().setLevel("WARNING")
     downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=2**16)
     causes = []
-    for url, sha256 in filter(None, [(data_set.url, data_set.sha256), data_set.mirror]):
+    for url, sha256 in data_set.copies.items():
         say(f"Downloading {url}")
         remote = pooch.Pooch(path.parent, "", {path.name: sha256}, {path.name: url}, retry_if_failed=RETRIES)
         try:

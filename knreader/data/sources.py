@@ -8,8 +8,7 @@ __all__ = ['DATA_SETS', 'LISTING', 'ALL_KINDS', 'SAMPLE', 'SAMPLE_NOTICE', 'SAMP
            'listed_files', 'check_digest', 'data_folder', 'find', 'Source', 'overall', 'resolve', 'Part', 'book_files',
            'source_of', 'at_hand', 'companions', 'status']
 
-# %% ../../nbs/data/02_sources.ipynb #2ebe4bfd
-import hashlib
+# %% ../../nbs/data/02_sources.ipynb #bd47498f
 import os
 import shutil
 import tarfile
@@ -23,11 +22,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ..core.cache import cache_folder, digest, lock, user_folder
+from ..core.cache import cache_folder, digest, lock, quick_digest, sha256_of, user_folder
 from ..core.files import InputError, atomic, say, write_text
 from ..core.settings import KINDS
 
-# %% ../../nbs/data/02_sources.ipynb #766e13ea
+# %% ../../nbs/data/02_sources.ipynb #8850d0f2
 class DataSet(NamedTuple):
     "A published file, and what we need of it."
 
@@ -35,17 +34,21 @@ class DataSet(NamedTuple):
     sha256: str
     megabytes: int  # roughly
     members: tuple[str, ...] = ()  # the names to unpack; with none, the file is no archive
-    mirror: tuple[str, ...] = ()  # the address and the digest of a second copy
+    mirrors: tuple[tuple[str, str], ...] = ()  # the address of each other copy, and its digest if that differs
 
     @property
     def file(self) -> str:
         "The name that it is published under."
         return self.url.rpartition("/")[2]
 
+    @property
+    def copies(self) -> dict[str, str]:
+        "The digest at each address, the publisher's first."
+        return {self.url: self.sha256} | {url: sha256 or self.sha256 for url, sha256 in self.mirrors}
+
     def matches(self, path: Path) -> bool:
-        "Whether a file has the digest of either copy."
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() in (self.sha256, *self.mirror)
+        "Whether a file has the digest of any copy."
+        return sha256_of(path) in self.copies.values()
 
 
 DATA_SETS = {
@@ -65,9 +68,12 @@ DATA_SETS = {
         "617afb2fe6cbd085c235baf7a465b96f4112bd7f7ccb2b2cbd649fed9cbcf2fb",
         megabytes=860,
         members=("glove.6B.100d.txt",),
-        mirror=(
-            "https://huggingface.co/stanfordnlp/glove/resolve/1db2080b2d94def6e5b0386a523102f9d8849e9d/glove.6B.zip",
-            "6471382cdd837544bf3ac72497a38715e845897d265b2b424b4761832009c837",
+        mirrors=(
+            ("https://downloads.cs.stanford.edu/nlp/data/glove.6B.zip", ""),
+            (
+                "https://huggingface.co/stanfordnlp/glove/resolve/1db2080b2d94def6e5b0386a523102f9d8849e9d/glove.6B.zip",
+                "6471382cdd837544bf3ac72497a38715e845897d265b2b424b4761832009c837",
+            ),
         ),
     ),
     "mctest": DataSet(
@@ -93,6 +99,7 @@ DATA_SETS = {
         "82368cf05df2e3b309c17d162e10b888b4d768fad6e171e0a041954c8553be46",
         megabytes=1,
         members=("openbook.txt", "train.jsonl", "dev.jsonl", "test.jsonl", "*_complete.jsonl"),
+        mirrors=(("https://ai2-public-datasets.s3.amazonaws.com/open-book-qa/OpenBookQA-V1-Sep2018.zip", ""),),
     ),
 }
 
@@ -168,7 +175,7 @@ def _unpack_once(archive: Path, name: str, folder: Path) -> bool:
         say(f"Warning: leaving out {error}")
     return _is_whole(folder)
 
-# %% ../../nbs/data/02_sources.ipynb #e168ccff
+# %% ../../nbs/data/02_sources.ipynb #fc29b953
 _LEVELS = ("", "*/", "*/*/", "*/*/*/")
 
 
@@ -190,8 +197,7 @@ def _folders(pattern: str) -> Iterator[Path]:
     for name, data_set in DATA_SETS.items():
         if any(fnmatchcase(pattern, member) or fnmatchcase(member, pattern) for member in data_set.members):
             for archive in _archives_of(data_set):
-                stamp = archive.stat()
-                key = digest(str(archive.resolve()), stamp.st_size, stamp.st_mtime_ns, data_set.members)
+                key = digest(quick_digest(archive), data_set.members)
                 if _unpack_once(archive, name, folder := cache_folder() / "unpacked" / key):
                     yield folder
 

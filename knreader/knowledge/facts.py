@@ -25,7 +25,7 @@ from ..core.files import InputError
 from ..core.readers import Fact
 from ..data.text import BRACKETS, STOP_WORDS, as_seen, plain, split_sentences, tokenize, uncased, written
 
-# %% ../../nbs/knowledge/01_facts.ipynb #4c926fe0
+# %% ../../nbs/knowledge/01_facts.ipynb #9b23262f
 RELATIONS = """Antonym AtLocation CapableOf Causes CausesDesire CreatedBy DefinedAs DerivedFrom DesireOf Desires
 DistinctFrom Entails EtymologicallyDerivedFrom EtymologicallyRelatedTo FormOf HasA HasContext HasFirstSubevent
 HasLastSubevent HasPainCharacter HasPainIntensity HasPrerequisite HasProperty HasSubevent InheritsFrom InstanceOf IsA
@@ -47,10 +47,12 @@ def relation_name(text: str) -> str:
 
 
 def node_name(text: str) -> str:
-    "A node as lower-case words. ConceptNet's `/c/en/ice_cream/n` is `ice cream`."
+    "A node as lower-case words. ConceptNet's `/c/en/ice_cream/n` and WordNet's `ice_cream.n.01` are `ice cream`."
     text = unicodedata.normalize("NFKC", text).strip().lower()
     if text.startswith("/c/en/"):
         text = text.split("/")[3]
+    elif synset := re.fullmatch(r"(.+)\.[nvasr]\.\d\d", text):
+        text = synset[1]
     elif text.count(".") == 1:
         text = text.removesuffix(".")  # a full stop, and not the end of a.m.
     return " ".join(text.replace("_", " ").replace("’", "'").split())

@@ -6,7 +6,7 @@
 __all__ = ['PER_OPTION', 'typed_question', 'typed_candidates', 'facts_for', 'facts_about', 'content', 'words_of', 'held_by',
            'options_in', 'facts_for_options', 'pasted', 'Retriever', 'nearest']
 
-# %% ../../nbs/knowledge/05_search.ipynb #49123ecf
+# %% ../../nbs/knowledge/05_search.ipynb #a7fcf555
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.cache import Array, Arrays, cached, checksum, digest, from_array
+from ..core.cache import Array, Arrays, cached, checksum, digest, from_array, quick_digest
 from ..core.files import InputError, counted, say
 from ..core.readers import BLANKS, Fact, Question
 from ..data.cbt import MAX_CANDIDATES, from_tokens, pack_questions
@@ -67,15 +67,13 @@ def facts_for(story: str, question: str, candidates: str, facts: Facts, size: in
         if row >= 0
     ]
 
-# %% ../../nbs/knowledge/05_search.ipynb #a25bda66
-def _identity(table: Path | Facts) -> object:
+# %% ../../nbs/knowledge/05_search.ipynb #062fb233
+def _identity(table: Path | Facts) -> str | None:
     "What a table is known by in the cache, or None if it is too small to be worth it."
     if isinstance(table, Facts):
         size = table.triples.nbytes + sum(map(len, table.nodes))
         return checksum(table.to_arrays()) if size >= WORTH_CACHING else None
-    if not table.is_file() or (status := table.stat()).st_size < WORTH_CACHING:
-        return None
-    return str(table.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return quick_digest(table) if table.is_file() and table.stat().st_size >= WORTH_CACHING else None
 
 
 def facts_about(words: Iterable[str], table: Path | Facts, source: str = "all", whole: bool = True) -> Facts:
@@ -89,7 +87,7 @@ def facts_about(words: Iterable[str], table: Path | Facts, source: str = "all", 
         facts = select(Facts.from_arrays(stored), source)
         return stored | facts.to_arrays() | Index(facts).holdings()
 
-    key = digest(3, version("simplemma"), identity, source, whole)  # 3 is the version of the stored index
+    key = digest(4, version("simplemma"), identity, source, whole)  # 4 is the version of the stored index
     arrays = cached("shelves", key, indexed) if identity else indexed()
     wanted = {part for word in words for part in lemma(word).split("_")}
     wanted |= {form for word in wanted for form in other_numbers(word)}
