@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 from conftest import ROOT, shell
+from matplotlib.figure import Figure
 
+from knreader.study.exhibits import Plot
 from knreader.study.pack import PARTS
 
 
@@ -17,6 +19,17 @@ def colab_commands(source):
     lines = [line.strip() for cell in cells if cell["cell_type"] == "code" for line in cell["source"]]
     commands = [line[1:].format(source=source) for line in lines if line.startswith(("!", "%pip"))]
     return [command for command in commands if "download" not in command]
+
+
+def test_a_plot_is_shown_by_colabs_ipython(monkeypatch):
+    def image(data=None, *, format=None, width=None, height=None, retina=False, metadata=None):  # 7.34 has no `alt`
+        return data
+
+    shown = []
+    monkeypatch.setattr("IPython.display.Image", image)
+    monkeypatch.setattr("IPython.display.display", lambda *things: shown.extend(things))
+    Plot("empty", "Nothing", Figure((1, 1)), "")._ipython_display_()
+    assert shown[0].startswith(b"\x89PNG")
 
 
 def test_pip_alone_installs_what_asks_and_experiments_outside_the_checkout(tmp_path, monkeypatch):
