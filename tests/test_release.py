@@ -28,7 +28,7 @@ PARSING = ("as-rte", "as-rte-pretrained", "pretrained")
 
 
 class Scaled(api.KnReader):
-    "The user's reader of one stored run. Its code is part of that run's name, so it must stay as it is."
+    "The user's reader of one stored run. The run has a digest of its code, so it must stay as it is."
 
     def __init__(self, config, words):
         super().__init__(config, words)
@@ -143,11 +143,18 @@ def test_a_checkpoint_answers_a_file_as_its_record_says(cli, name):
     assert [row["prediction"] == row["answer"] for row in rows] == right(RECORDS[name])
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the run's name has a digest of Python 3.11's bytecode")
-def test_the_run_of_a_users_reader_is_found_once_that_is_registered(cli):
+def test_the_run_of_a_users_reader_answers_once_that_is_registered(cli, capsys):
     api.register("scaled", first_scale=2.0)(Scaled)
     [name] = runs_of("scaled")
-    assert_scores_again(cli, name, lambda command: eval(command, {"compare": api.compare}))
+    restore(name)
+    assert cli("build", SAMPLE / "test" / "The_Bear_and_the_Bell.txt", "-o", "test.txt").status == 0
+    rows = api.evaluate("test.txt", Path("runs", name))["rows"]
+    assert [row["prediction"] == row["answer"] for row in rows] == right(RECORDS[name])
+    if sys.version_info[:2] == (3, 11):  # whose bytecode the run has a digest of
+        assert "has changed" not in capsys.readouterr().err
+
+    again = eval(listed(cli)[name]["command"], {"compare": api.compare})  # it has no rehearsal to be compared with
+    assert listed(cli).keys() == {name, Path(again.runs["folder"][0]).name} and len(listed(cli)) == 2
 
 
 def test_a_plan_names_the_same_runs(cli):

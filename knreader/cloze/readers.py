@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['CLOZE', 'PROPOSED', 'TRIED', 'WEIGHTS', 'SHIPPED', 'run_dataset', 'train_reader', 'ClozeAnswerer', 'Frequency',
-           'NetworkAnswerer', 'network_reader']
+           'NetworkAnswerer', 'load_network', 'network_reader']
 
-# %% ../../nbs/cloze/10_readers.ipynb #48064037
+# %% ../../nbs/cloze/10_readers.ipynb #54bab753
 import re
 from abc import abstractmethod
 from collections import Counter
@@ -37,6 +37,7 @@ from knreader.cloze.training import (
     precision_of,
     probabilities,
     save_checkpoint,
+    seeded,
 )
 from ..core.cache import Array, checksum
 from ..core.files import InputError, say
@@ -54,7 +55,6 @@ from knreader.core.readers import (
     Study,
     add_reader,
     defaults,
-    reader_named,
 )
 from ..data.cbt import MAX_CANDIDATES, PackedQuestions, commonest, from_tokens, mentions, pack_questions
 from ..data.question_files import own_splits
@@ -97,7 +97,7 @@ def train_reader(run: Run, fit: Callable[..., tuple[Trained, Progress]] = fit) -
     run.training |= {"best": progress.best(), "weights": [round(weight, 3) for weight in weights]}
     return trained.reader
 
-# %% ../../nbs/cloze/10_readers.ipynb #9f60e0a2
+# %% ../../nbs/cloze/10_readers.ipynb #64ed0c30
 def _analysed(config: Config) -> bool:
     usual = defaults(Config, "model facts source memory interactions matching rereading mixing retrieval")
     usual |= defaults(Config, "share questions unknown planted entities weighting")
@@ -120,7 +120,8 @@ def _loaded(run: Run, split: str) -> tuple[Trained, Batcher]:
 def _score(run: Run, split: str) -> tuple[Scores, Cases]:
     trained, batcher = _loaded(run, split)
     reader, asked, config = trained.reader, batcher.split.questions, run.config
-    views = probabilities(reader, batcher)
+    with seeded(run.device):  # a user's reader may draw lots, and its predictions have to agree with its scores
+        views = probabilities(reader, batcher)
     right = {view: table.argmax(1) == asked.answer for view, table in views.items()}
     flags, cases = {}, {}
     if _analysed(config) and config.control == "none":
@@ -137,7 +138,8 @@ def _score(run: Run, split: str) -> tuple[Scores, Cases]:
 def _predict(run: Run, split: str) -> list[tuple[Question, Prediction]]:
     trained, batcher = _loaded(run, split)
     questions = own_splits(run.config.questions)[split] if run.config.questions else unpacked(batcher.split.questions)
-    pairs = zip(questions, probabilities(trained.reader, batcher)["full"], strict=True)
+    with seeded(run.device):
+        pairs = zip(questions, probabilities(trained.reader, batcher)["full"], strict=True)
     return [(question, Prediction(int(row.argmax()), row[: len(question.options)])) for question, row in pairs]
 
 
@@ -263,7 +265,7 @@ class Frequency(ClozeAnswerer):
     def picks(self, split: Split, probabilities: Array) -> Array:
         return commonest(split.questions)
 
-# %% ../../nbs/cloze/10_readers.ipynb #14ccdf1f
+# %% ../../nbs/cloze/10_readers.ipynb #8cab88e8
 TRIED = 10
 
 
@@ -274,9 +276,6 @@ class NetworkAnswerer(ClozeAnswerer):
         self.trained, self.device = trained, device
         self.memory, self.words = trained.reader.to(device).config, trained.vocabulary.words
         self.notes = [SAMPLE_READER_NOTICE] if trained.kind == "sample" else []
-        code = reader_named(self.memory.model).code
-        if code and code() != vars(self.memory)["code"]:
-            self.notes = [*self.notes, f"Warning: the code of {self.memory.model} has changed since it was trained."]
 
     def table(self, kb: Path | Facts | None) -> Path | Facts | None:
         if kb is not None or not self.memory.facts:
@@ -310,7 +309,7 @@ class NetworkAnswerer(ClozeAnswerer):
             notes.append(f"Warning: relations unknown to the reader: {names}. Use ConceptNet's, such as UsedFor.")
         return notes
 
-# %% ../../nbs/cloze/10_readers.ipynb #e588169c
+# %% ../../nbs/cloze/10_readers.ipynb #03b307a7
 WEIGHTS = Path(str(files("knreader"))) / "weights"
 SHIPPED = {name: WEIGHTS / f"{name}.safetensors" for name in ("as-reader", "knreader")}
 _NO_MEMORY = {"facts": 0, "interactions": "ctx-ctx"} | defaults(
@@ -318,16 +317,17 @@ _NO_MEMORY = {"facts": 0, "interactions": "ctx-ctx"} | defaults(
 )
 
 
+def load_network(name: str, path: str, device: torch.device) -> NetworkAnswerer:
+    "A reader from its checkpoint, or with no path the shipped one."
+    if not (path or name in SHIPPED):
+        raise InputError(f"{name} comes with no weights; give the folder of one of its runs as the model")
+    return NetworkAnswerer(load_checkpoint(Path(path or SHIPPED[name])), device)
+
+
 def network_reader(name: str, network: type[ASReader]) -> Reader:
     "The entry of a network that the cloze study trains."
-
-    def load(path: str, device: torch.device) -> NetworkAnswerer:
-        if not (path or name in SHIPPED):
-            raise InputError(f"{name} comes with no weights; give the folder of one of its runs as the model")
-        return NetworkAnswerer(load_checkpoint(Path(path or SHIPPED[name])), device)
-
     fixed = {} if network.uses_facts else _NO_MEMORY
-    return Reader(name, "cloze", CLOZE, load, network, partial(assemble, network), fixed=fixed)
+    return Reader(name, "cloze", CLOZE, partial(load_network, name), network, partial(assemble, network), fixed=fixed)
 
 
 add_reader(network_reader("as-reader", ASReader))

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['SAVE_EVERY', 'new_reader', 'first_reader', 'precision_of', 'Learner', 'scoring_rows', 'probabilities', 'correctness',
-           'Trained', 'save_checkpoint', 'load_checkpoint', 'Progress', 'Paused', 'fit', 'positive_control']
+           'Trained', 'save_checkpoint', 'load_checkpoint', 'Progress', 'seeded', 'Paused', 'fit', 'positive_control']
 
-# %% ../../nbs/cloze/06_training.ipynb #d783b293
+# %% ../../nbs/cloze/06_training.ipynb #e3b5ad75
 import math
 import random
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -198,13 +198,26 @@ class Progress:
             return True
         return bool(self.curve) and 0 < config.patience < len(self.curve) - self.best()
 
-# %% ../../nbs/cloze/06_training.ipynb #af893d79
+# %% ../../nbs/cloze/06_training.ipynb #76cec5b1
 SAVE_EVERY = 30  # seconds
 
 
 def _seed(device: torch.device, *numbers: int) -> None:
     seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
     (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+
+
+@contextmanager
+def seeded(device: torch.device) -> Iterator[None]:
+    "Within the block torch, numpy and `random` always draw the same numbers. After it they go on as before."
+    pythons, numpys = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), ExitStack() as stack:
+        stack.callback(random.setstate, pythons)
+        stack.callback(np.random.set_state, numpys)
+        _seed(device, 0)
+        random.seed(0)
+        np.random.seed(0)
+        yield
 
 
 def _validate(reader: ASReader, valid: Batcher, summed_loss: float, progress: Progress) -> None:

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare', 'deal_books', 'BookQuestions', 'book_questions']
 
-# %% ../../nbs/study/09_compare.ipynb #6ed52c76
+# %% ../../nbs/study/09_compare.ipynb #4094a1c1
 import base64
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import pandas as pd
 import seaborn as sns
 
 from ..cloze.dataset import configure
+from ..cloze.own_readers import edition, is_edited
 from ..core.cache import digest
 from ..core.files import InputError, project_root, searched
 from ..core.readers import Prediction, Question, configure_any, reader_named, reader_names, study_for
@@ -35,7 +36,7 @@ from .results import Claim, Condition, Results, compared
 from .runs import Record, Workspace, command_of, configure_here, preset_on, say_if_sample
 from .sweeps import Plan, grid, sweep
 
-# %% ../../nbs/study/09_compare.ipynb #0ff41c5f
+# %% ../../nbs/study/09_compare.ipynb #2762823e
 _CONTROLS = {"rewired": "rewired facts", "borrowed": "another question's facts", "exchanged": "another word's facts"}
 
 
@@ -56,16 +57,36 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if _is_several(value) else [value]
 
 
-def _conditions(models: list[str], controls: list[str], preset: str, settings: dict[str, Any]) -> list[_Pinned]:
+def _with_edition(workspace: Workspace, seeds: Iterable[int], config: Any) -> Any:
+    if not reader_named(config.model).code:
+        return config
+
+    def checkpoints(code: str) -> list[Path]:
+        names = [workspace.name(replace(config, code=code, seed=seed)) for seed in seeds]
+        return [workspace.root / "runs" / name / "model.safetensors" for name in names]
+
+    run = digest(workspace.name(config))[:8]  # other settings or data behave otherwise, and are no edit
+    return replace(config, code=edition(config, workspace.rehearsal(f"{config.code}-{run}*"), checkpoints))
+
+
+def _conditions(
+    models: list[str],
+    controls: list[str],
+    preset: str,
+    settings: dict[str, Any],
+    pin: Callable[[Settings], Settings] = lambda config: config,
+) -> list[_Pinned]:
     takes = {model: {*vars(configure_any(preset, model=model))} - {"model", "seed", "code"} for model in models}
     refuse_unknown(settings, sorted(set[str]().union(*takes.values())), "setting")
     found: dict[Settings, _Pinned] = {}  # by their settings, so that a baseline which ignores the grid stands once
 
     def add(label: str, chosen: dict[str, Any], reader: _Pinned | None = None) -> _Pinned:
         config = configure_any(preset, **chosen)
-        baseline = next((one for one in found.values() if one.task == config.task), None)
-        new = _Pinned(label, config.task, chosen, against=reader or baseline, resolved=config, is_control=bool(reader))
-        return found.setdefault(config, new)
+        if config not in found:
+            against = reader or next((one for one in found.values() if one.task == config.task), None)
+            new = _Pinned(label, config.task, chosen, against=against, resolved=pin(config), is_control=bool(reader))
+            found[config] = new
+        return found[config]
 
     for model in models:
         values = {name: _as_list(value) for name, value in settings.items() if name in takes[model]}
@@ -77,7 +98,7 @@ def _conditions(models: list[str], controls: list[str], preset: str, settings: d
                     add(f"{reader.label}, {_CONTROLS[control]}", chosen | {"control": control}, reader)
     return list(found.values())
 
-# %% ../../nbs/study/09_compare.ipynb #0f8f5b6d
+# %% ../../nbs/study/09_compare.ipynb #08248042
 @dataclass(repr=False)
 class Comparison:
     "Some readers, trained and scored alike."
@@ -97,7 +118,7 @@ class Comparison:
 
     @property
     def table(self) -> pd.DataFrame:
-        "Each reader's accuracy in %, and its paired gain in points. A `±` column is half of a 95% interval."
+        "Each reader's accuracy in %, and its paired gain in points. A `±` column is for a 95% interval."
         return accuracy_table(self._experiment, self.results).frame
 
     @property
@@ -117,11 +138,14 @@ class Comparison:
         rows = []
         for condition, seed, record in self._runs():
             config = replace(condition.resolved, seed=seed)
-            predict, code = study_for(config.model).predict, reader_named(config.model).code
+            predict = study_for(config.model).predict
             if predict is None:
                 raise InputError(f"{config.model} is only a part of a reader, and answers no questions")
-            if code and code() != vars(config)["code"]:
+            if is_edited(config, self.workspace.folder(record) / "model.safetensors"):
                 raise InputError(f"the code of {config.model} has changed since this comparison; compare it again")
+            _, origins = study_for(config.model).provenance(config)
+            if origins != record.data["origins"]:
+                raise InputError("the questions or the facts have changed since this comparison; compare them again")
             with self.workspace.reopened(record, config) as run:
                 for split in record.scores:
                     about = {"reader": condition.label, "seed": seed, "run": record.name, "split": split}
@@ -199,7 +223,7 @@ def _verdict(conditions: list[_Pinned], results: Results, points: float) -> Tabl
     frame = results.verdicts(claims)[["Claim", "Task", "Against", "Seeds", "Test gain", "Verdict"]]
     return Table("verdict", "Verdict", frame, note)
 
-# %% ../../nbs/study/09_compare.ipynb #a0288c75
+# %% ../../nbs/study/09_compare.ipynb #d546218c
 def _name_of(model: str | type) -> str:
     if not isinstance(model, type):
         return reader_named(model).name
@@ -243,10 +267,10 @@ def compare(
     first = configure_here(preset, device, model=names[0], **data)
     say_if_sample(first)
 
-    conditions = _conditions(names, spoilers, first.preset, settings)
+    conditions = _conditions(names, spoilers, first.preset, settings, partial(_with_edition, workspace, numbers))
     if spoilers and not any("control" in condition.settings for condition in conditions):
         raise InputError("none of these readers has a memory of facts, so there is nothing for a control to spoil")
-    runs = [configure_any(first.preset, seed=seed, **one.settings) for seed in numbers for one in conditions]
+    runs = [configure_any(**one.resolved.stored() | {"seed": seed}) for seed in numbers for one in conditions]
     runs = list(dict.fromkeys(runs))  # a baseline that takes no seed is run once
     if workers is not None or scheduler:
         most = None if workers is None else ExperimentRunner.count("workers", workers)

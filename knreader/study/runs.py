@@ -159,7 +159,7 @@ def read_record(path: Path) -> Record:
     except (ValueError, KeyError, TypeError, AttributeError, zlib.error):
         raise InputError(f"{path}: damaged, or not the record of a run") from None
 
-# %% ../../nbs/study/01_runs.ipynb #3a9af903
+# %% ../../nbs/study/01_runs.ipynb #4ad4fe22
 def _record_at(path: Path) -> Record | None:
     try:
         return read_record(path) if path.exists() else None
@@ -188,6 +188,10 @@ class Workspace:
         kinds, origins = study_for(config.model).provenance(config)
         self.check(overall(set(kinds.values())))
         return run_name(config, origins)
+
+    def rehearsal(self, edition: str) -> Path:
+        "Where the rehearsal of an edition of a user's reader is kept."
+        return self.root / "runs" / "rehearsals" / f"{edition}.safetensors"
 
     def folder(self, record: Record) -> Path:
         "The folder of a run's checkpoint."

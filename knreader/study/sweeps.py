@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLANS', 'MAX_RUNS', 'Plan', 'grid', 'parse_plan', 'read_plan', 'sweep']
 
-# %% ../../nbs/study/02_sweeps.ipynb #33cb3252
+# %% ../../nbs/study/02_sweeps.ipynb #46a6b1bb
 import logging
 import math
 import os
@@ -28,6 +28,9 @@ from unittest.mock import patch
 
 import torch
 
+from ..cloze.own_readers import alike, rehearse
+from ..cloze.prepare import prepare
+from ..core.cache import load_arrays
 from ..core.files import InputError, project_root, read_text, say, say_progress
 from ..core.readers import add_reader, configure_any, reader_named
 from ..core.settings import Settings, pick_device, refuse_unknown
@@ -106,11 +109,11 @@ def read_plan(plan: str, device: str = "auto") -> Plan:
     except (InputError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"{path}: {error}") from None
 
-# %% ../../nbs/study/02_sweeps.ipynb #18f9af12
+# %% ../../nbs/study/02_sweeps.ipynb #a309fd67
 _ONE_AT_A_TIME = threading.Lock()  # torch has one random generator for a process, however many threads a worker has
 
 
-def _pickled_reader(config: Settings) -> bytes:
+def _pickled_reader(workspace: Workspace, config: Settings) -> bytes:
     import cloudpickle
 
     reader = reader_named(config.model)
@@ -118,7 +121,18 @@ def _pickled_reader(config: Settings) -> bytes:
         return b""
     if module := sys.modules.get(reader.network.__module__):
         cloudpickle.register_pickle_by_value(module)
-    return bytes(cloudpickle.dumps(reader))
+    rehearsal = load_arrays(workspace.rehearsal(vars(config)["code"]))["rehearsal"]
+    return bytes(cloudpickle.dumps((reader, rehearsal)))
+
+
+def _receive(pickled: bytes, config: Any) -> None:
+    reader, expected = pickle.loads(pickled)
+    add_reader(reader)
+    config = replace(config, seed=1)  # as it was rehearsed
+    found = rehearse(config, dataset := prepare(config))
+    if not alike(found, expected) and alike(found, rehearse(config, dataset)):
+        advice = "give both the same modules, files and data, and restart either if they were edited"
+        raise InputError(f"{config.model} behaves otherwise on the worker than in your process; {advice}")
 
 
 def _work(workspace: Workspace, config: Settings, remote: bool, reader: bytes) -> Record:
@@ -127,7 +141,7 @@ def _work(workspace: Workspace, config: Settings, remote: bool, reader: bytes) -
     tqdm.set_lock(threading.RLock())  # its usual lock is a semaphore, which a stopped worker would leak
     with _ONE_AT_A_TIME:
         if reader:
-            add_reader(pickle.loads(reader))
+            _receive(reader, config)
         if remote:
             workspace = replace(workspace, root=project_root())
         return workspace.train(config)
@@ -193,7 +207,7 @@ def _connect(scheduler: str | None, workers: int) -> Iterator["Client"]:
         with client:
             yield client
 
-# %% ../../nbs/study/02_sweeps.ipynb #7bc39b23
+# %% ../../nbs/study/02_sweeps.ipynb #915e709a
 def _outcomes(
     client: "Client", workspace: Workspace, runs: dict[str, Settings], remote: bool
 ) -> Iterator[tuple[str, Any]]:
@@ -208,7 +222,8 @@ def _outcomes(
             warned = True
         while waiting and len(running) < max(1, len(limits)):
             name = waiting.pop(0)
-            running[name] = client.submit(_work, workspace, runs[name], remote, _pickled_reader(runs[name]), pure=False)
+            reader = _pickled_reader(workspace, runs[name])
+            running[name] = client.submit(_work, workspace, runs[name], remote, reader, pure=False)
         time.sleep(0.2)  # and look again, since workers may join
         for name in [name for name, future in running.items() if future.done()]:
             yield name, running.pop(name)
