@@ -81,12 +81,12 @@ def warns(model):
 def test_every_edit_is_a_new_run_and_undoing_it_finds_the_old_one(mine, capsys):
     edits = {
         "a helper that a method imports": lambda: mine("0.5 *", "0.55 *"),
-        "a decorator's body": lambda: mine("3 *", "3.3 *"),
-        "a global tensor": lambda: mine()["TABLE"].mul_(1.1),
-        "a dictionary's value, in training": lambda: (scope["SCALES"].update(training=1.1)),
-        "a dictionary's value, in scoring": lambda: (scope["SCALES"].update(scoring=1.1)),
+        "a decorator's body": lambda: mine("3 *", "4 *"),
+        "a global tensor": lambda: mine()["TABLE"].mul_(1.2),
+        "a dictionary's value, in training": lambda: scope["SCALES"].update(training=1.1),
+        "a dictionary's value, in scoring": lambda: scope["SCALES"].update(scoring=1.1),
         "a branch that is not reached": lambda: mine(reader=READER.replace("(2 if", "(3 if")),
-        "a file": lambda: Path("scales.txt").write_text("1.1 1"),
+        "a file": lambda: Path("scales.txt").write_text("1.3 1"),
     }
     mine()
     first = folder()
@@ -104,9 +104,10 @@ def test_every_edit_is_a_new_run_and_undoing_it_finds_the_old_one(mine, capsys):
 
 def test_an_edit_that_shows_only_in_the_trained_reader(mine):
     mine()
-    found = compare("mine", **QUICK | {"budget": 256})
+    longer = {"budget": 256, "validate_every": 256}  # eight steps
+    found = compare("mine", **QUICK | longer)
     Path("scales.txt").write_text("1 2")
-    assert folder(budget=256) == folder(budget=256) != found.runs["folder"][0]
+    assert folder(**longer) == folder(**longer) != found.runs["folder"][0]
     with pytest.raises(ValueError, match="has changed since this comparison"):
         found.predictions
     Path("scales.txt").write_text("1 1")

@@ -6,7 +6,7 @@
 __all__ = ['NEAR', 'WIDE', 'FEATURES', 'owners', 'around', 'named_features', 'read_throughout', 'gated', 'SecondLook',
            'LearnedMixing', 'Weighted', 'WholeStory', 'assemble']
 
-# %% ../../nbs/cloze/09_additions.ipynb #7be48225
+# %% ../../nbs/cloze/09_additions.ipynb #697ac502
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from .dataset import INTERACTIONS, Config
 from .fast import FastKnReader, Shared, mixed, quickened
 from .knreader import attend
 from ..core.cache import Array
-from ..kernels.attention import dots, gather, mix
+from ..kernels.attention import dots, gather, matmul, mix
 from ..kernels.bigru import BiGRU, Layout, upload
 
 # %% ../../nbs/cloze/09_additions.ipynb #abb1d113
@@ -144,7 +144,7 @@ class SecondLook(ASReader):
         more = gather((inner.relu() @ self.judge)[:, None], (batch.mention - size).clamp(min=-1)).mT
         return replace(reading, terms=torch.cat([reading.terms[:, :1] + more, reading.terms[:, 1:]], 1))
 
-# %% ../../nbs/cloze/09_additions.ipynb #69c56de7
+# %% ../../nbs/cloze/09_additions.ipynb #ea88275d
 class LearnedMixing(FastKnReader):
     "A KnReader that chooses how much to trust its facts."
 
@@ -158,7 +158,7 @@ class LearnedMixing(FastKnReader):
 
     def context_shares(self, context: Shared, attention: Tensor, values: Shared) -> tuple[Tensor, Tensor]:
         own = gather(context.table @ self.gate[0], context.rows)
-        known = attention @ gather(values.table @ self.gate[1], values.rows)
+        known = matmul(attention, gather(values.table @ self.gate[1], values.rows))
         gamma = (self.offset + own + known).sigmoid()
         return gamma[:, 0], gamma[:, 1:].mT
 

@@ -6,7 +6,7 @@
 __all__ = ['LOWEST', 'ContextEncoder', 'query_and_mentions', 'att', 'attention_sum', 'normalise', 'Reading', 'ASReader',
            'encode_padded']
 
-# %% ../../nbs/cloze/04_as_reader.ipynb #86755e42
+# %% ../../nbs/cloze/04_as_reader.ipynb #82589078
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .batches import Batch, Batcher, Text
 from .dataset import Config
-from ..kernels.attention import gather
+from ..kernels.attention import gather, matmul
 from ..kernels.bigru import BiGRU, Layout, upload
 
 # %% ../../nbs/cloze/04_as_reader.ipynb #be793f55
@@ -52,10 +52,10 @@ def query_and_mentions(states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     query = states[: len(batch.answer), None]  # Eq. 4
     return query, gather(states, batch.mention)
 
-# %% ../../nbs/cloze/04_as_reader.ipynb #89c648da
+# %% ../../nbs/cloze/04_as_reader.ipynb #026b0ede
 def att(left: Tensor, right: Tensor) -> Tensor:
     "The dot product of every pair: (questions, m, width) and (questions, n, width) give (questions, m, n)."
-    return left @ right.mT  # Eq. 6
+    return matmul(left, right.mT)  # Eq. 6
 
 # %% ../../nbs/cloze/04_as_reader.ipynb #ce241b03
 LOWEST = torch.finfo(torch.float32).min  # the logit of padding; with -inf, a row of nothing else would give NaN

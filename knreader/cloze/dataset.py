@@ -6,7 +6,7 @@
 __all__ = ['INTERACTIONS', 'POOLINGS', 'PRESETS', 'SPARE', 'HIDDEN', 'Config', 'configure', 'Split', 'borrowed', 'training_order',
            'Dataset', 'Vocabulary', 'relation_word', 'phrases', 'word_counts', 'training_vocabulary']
 
-# %% ../../nbs/cloze/01_dataset.ipynb #1b91c608
+# %% ../../nbs/cloze/01_dataset.ipynb #0546c3c2
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ import numpy as np
 from ..core.cache import Array, Arrays, InArrays, checksum, from_array, group, nest, to_array
 from ..core.files import InputError
 from ..core.readers import reader_named, settings_for
-from ..core.settings import Settings, checked, setting
+from ..core.settings import Settings, checked, pick_device, setting
 from ..data.cbt import PackedQuestions
 from ..data.sources import SPLITS, overall
 from ..data.text import BLANK, Vectors
@@ -105,14 +105,12 @@ PRESETS["cpu"] = {
 }
 PRESETS["smoke"] = PRESETS["cpu"] | {"hidden": 16, "embedding": 16, "batch": 32, "budget": 640, "validate_every": 160}
 
-# %% ../../nbs/cloze/01_dataset.ipynb #0abf790f
+# %% ../../nbs/cloze/01_dataset.ipynb #34b44b2d
 def configure(preset: str = "auto", **settings: Any) -> Config:
     "A preset with some settings changed. `auto` is `paper` with a GPU and `cpu` without."
     preset = checked(Config, "preset", preset)
     if preset == "auto":
-        import torch
-
-        preset = "paper" if torch.cuda.is_available() else "cpu"
+        preset = "paper" if pick_device().type == "cuda" else "cpu"
     whole_table = {"source": "all"} if settings.get("kb") else {}
     config: Config = settings_for(Config, PRESETS[preset] | {"preset": preset}, whole_table | settings)
     needs_no_facts = config.weighting == "learned" or config.pooling == "normalised-story"

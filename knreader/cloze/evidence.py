@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pointing_at', 'attention_of', 'without', 'case', 'cases', 'flags']
 
-# %% ../../nbs/cloze/07_evidence.ipynb #ba1422fa
+# %% ../../nbs/cloze/07_evidence.ipynb #deb7adec
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -21,6 +21,7 @@ from .training import Trained, probabilities, scoring_rows
 from ..core.cache import Array, Arrays
 from ..data.cbt import commonest, mentions
 from ..data.text import is_stop_word, lemma
+from ..kernels.attention import matmul
 
 # %% ../../nbs/cloze/07_evidence.ipynb #863a2f3a
 def pointing_at(terms: Tensor, mention: Tensor, pooling: str) -> Tensor:  # (questions, mentions)
@@ -30,7 +31,7 @@ def pointing_at(terms: Tensor, mention: Tensor, pooling: str) -> Tensor:  # (que
         logits = logits.clamp(min=torch.finfo(logits.dtype).tiny).log()
     return logits.masked_fill(mention < 0, -torch.inf).softmax(1)
 
-# %% ../../nbs/cloze/07_evidence.ipynb #1f3e156f
+# %% ../../nbs/cloze/07_evidence.ipynb #e362f9b7
 def _batcher(trained: Trained, split: Split) -> Batcher:
     return Batcher(split, trained.vocabulary, trained.reader.embedding.device)
 
@@ -46,7 +47,7 @@ def attention_of(trained: Trained, split: Split) -> Iterator[tuple[int, Arrays]]
         blank = mentions = pointing.new_zeros(len(rows), split.memory.shape[1])
         if batch.memory and reading.query_attention is not None and reading.mention_attention is not None:
             blank = reading.query_attention
-            mentions = (pointing[:, None] @ reading.mention_attention)[:, 0]
+            mentions = matmul(pointing[:, None], reading.mention_attention)[:, 0]
         tables = {"pointing": pointing, "blank": blank, "mentions": mentions, "attention": (blank + mentions) / 2}
         arrays = {name: table.cpu().numpy() for name, table in tables.items()}
         for n, row in enumerate(rows.tolist()):

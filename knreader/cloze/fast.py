@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shared', 'FastASReader', 'FastKnReader', 'mixed', 'quickened']
 
-# %% ../../nbs/cloze/08_fast.ipynb #3eb7de44
+# %% ../../nbs/cloze/08_fast.ipynb #063317d8
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import MethodType
@@ -17,7 +17,7 @@ from torch import Tensor
 from .as_reader import ASReader, Reading, normalise
 from .batches import Batch, Memory, Text
 from .knreader import KnReader, attend, enrich
-from ..kernels.attention import dots, gather, mix
+from ..kernels.attention import dots, gather, matmul, mix
 from ..kernels.bigru import Layout
 
 # %% ../../nbs/cloze/08_fast.ipynb #9b2c07b5
@@ -77,7 +77,7 @@ class FastASReader(ASReader):
         logits = dots(states, blank, states, batch.mention)
         return Reading(states, normalise(logits, batch.mention, self.config.pooling))
 
-# %% ../../nbs/cloze/08_fast.ipynb #3438523b
+# %% ../../nbs/cloze/08_fast.ipynb #0902293c
 class FastKnReader(FastASReader, KnReader):
     "The Knowledgeable Reader, with no copies and no enriched mentions."
 
@@ -122,7 +122,7 @@ class FastKnReader(FastASReader, KnReader):
         rich_query = enrich(query, mix(query_attention, *values), query_gamma)
         queries = Shared(torch.cat([query, rich_query]), torch.cat([blank, blank + size], 1))
         plain = dots(*queries, states, batch.mention)  # (questions, 2, mentions): a row for each query
-        rich = enrich(plain, dots(*queries, *values) @ mention_attention.mT, gamma)
+        rich = enrich(plain, matmul(dots(*queries, *values), mention_attention.mT), gamma)
         four = {"ctx-ctx": plain[:, 0], "kn-ctx": rich[:, 0], "ctx-kn": plain[:, 1], "kn-kn": rich[:, 1]}
         terms = torch.stack([four[name] for name in self.config.interactions.split(",")], dim=1)
         weighted = normalise(terms, batch.mention, self.config.pooling) * self.weights[:, None]

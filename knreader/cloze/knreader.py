@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['encode_facts', 'attend', 'recall', 'enrich', 'ensemble', 'KnReader']
 
-# %% ../../nbs/cloze/05_knreader.ipynb #0aebd0ff
+# %% ../../nbs/cloze/05_knreader.ipynb #979b69ca
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .as_reader import ASReader, Reading, att, normalise, query_and_mentions
 from .batches import Batch, Memory
 from .dataset import Config
-from ..kernels.attention import gather
+from ..kernels.attention import gather, matmul
 from ..kernels.bigru import BiGRU
 
 # %% ../../nbs/cloze/05_knreader.ipynb #ad63d30c
@@ -26,7 +26,7 @@ def encode_facts(bigru: BiGRU, memory: Memory, vectors: Sequence[Tensor]) -> tup
     after_object = bigru(vectors[2], objects.layout, after_relation[objects.parents])  # Eq. 9
     return gather(after_subject, memory.subject), gather(after_object, memory.object)
 
-# %% ../../nbs/cloze/05_knreader.ipynb #a21c1aa7
+# %% ../../nbs/cloze/05_knreader.ipynb #ece8bb03
 def attend(match: Tensor, filled: Tensor) -> Tensor:
     "A softmax over the places that are filled, and zero if there are none."
     return match.masked_fill(~filled, torch.finfo(match.dtype).min).softmax(-1) * filled
@@ -39,7 +39,7 @@ def recall(
 ) -> tuple[Tensor, Tensor]:
     "Each word's attention to the facts, and the knowledge that it gets back."
     attention = attend(match, filled[:, None])
-    return attention, attention @ values  # Eq. 10
+    return attention, matmul(attention, values)  # Eq. 10
 
 # %% ../../nbs/cloze/05_knreader.ipynb #53680e97
 def enrich(context: Tensor, knowledge: Tensor, gamma: Tensor | float) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['code_digest', 'rehearse', 'alike', 'answers_otherwise', 'is_edited', 'edition', 'register']
 
-# %% ../../nbs/cloze/11_own_readers.ipynb #8386dc95
+# %% ../../nbs/cloze/11_own_readers.ipynb #30191ba6
 import dis
 import inspect
 import re
@@ -32,7 +32,7 @@ from .training import Learner, Trained, first_reader, load_checkpoint, probabili
 from ..core.cache import Array, digest, from_array, group, load_arrays, nest, save_arrays
 from ..core.files import InputError, say
 from ..core.readers import BUILT_IN, Answerer, Fact, Reader, Run, add_reader, reader_named
-from ..core.settings import Settings, setting
+from ..core.settings import Settings, pick_device, setting
 from ..data.cbt import from_tokens, pack_questions
 from ..data.text import BLANK
 from ..kernels.bigru import without_kernel
@@ -115,8 +115,8 @@ def code_digest(network: type) -> str:
     "A digest of a class, and of all the user's code and constants that it uses."
     return digest(_Describer(network)(network))
 
-# %% ../../nbs/cloze/11_own_readers.ipynb #d866138d
-_STEPS, _QUESTIONS = 4, 32  # about a second's work with the preset cpu
+# %% ../../nbs/cloze/11_own_readers.ipynb #93aa1e6f
+_STEPS, _QUESTIONS = 4, 32  # under a second's work on the sample, at the study's size
 
 
 def _measured(measure: Callable[[torch.device], Array]) -> Array:
@@ -125,7 +125,7 @@ def _measured(measure: Callable[[torch.device], Array]) -> Array:
         with seeded(cpu := torch.device("cpu")):
             return measure(cpu)
     except RuntimeError:
-        if not torch.cuda.is_available():
+        if pick_device().type == "cpu":
             raise
     with seeded(gpu := torch.device("cuda")):
         return measure(gpu)

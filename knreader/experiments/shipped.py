@@ -22,7 +22,7 @@ def votes_digest() -> str:
     "A name for the weights of the shipped fact-reader."
     return digest([WEIGHTS / f"{name}.safetensors" for name in ("fact-reader", "matchers", "meanings", "as-reader")])
 
-# %% ../../nbs/exp_shipped.ipynb #08950e8a
+# %% ../../nbs/exp_shipped.ipynb #285eacc6
 _MEASURES = {
     "correlation": "Rank correlation",
     "found": "Finds the largest",
@@ -44,7 +44,7 @@ def _source(measured: dict[str, Any]) -> str:
 def shipped_table(measured: dict[str, Any]) -> Table:
     "The accuracy of both readers."
     rows = [
-        {name: _estimate(*cell) if isinstance(cell, list) else cell for name, cell in row.items()}
+        {name: _estimate(cell[0], cell[1], lowest=0) if isinstance(cell, list) else cell for name, cell in row.items()}
         for row in measured["accuracy"]
     ]
     note = "Accuracy in %. The columns on proposed candidates are on up to 2,000 evenly spaced validation questions."

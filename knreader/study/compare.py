@@ -223,7 +223,7 @@ def _verdict(conditions: list[_Pinned], results: Results, points: float) -> Tabl
     frame = results.verdicts(claims)[["Claim", "Task", "Against", "Seeds", "Test gain", "Verdict"]]
     return Table("verdict", "Verdict", frame, note)
 
-# %% ../../nbs/study/09_compare.ipynb #d546218c
+# %% ../../nbs/study/09_compare.ipynb #58dd424e
 def _name_of(model: str | type) -> str:
     if not isinstance(model, type):
         return reader_named(model).name
@@ -270,8 +270,8 @@ def compare(
     conditions = _conditions(names, spoilers, first.preset, settings, partial(_with_edition, workspace, numbers))
     if spoilers and not any("control" in condition.settings for condition in conditions):
         raise InputError("none of these readers has a memory of facts, so there is nothing for a control to spoil")
-    runs = [configure_any(**one.resolved.stored() | {"seed": seed}) for seed in numbers for one in conditions]
-    runs = list(dict.fromkeys(runs))  # a baseline that takes no seed is run once
+    seeded: list[dict[str, Any]] = [one.resolved.stored() | {"seed": seed} for seed in numbers for one in conditions]
+    runs = list(dict.fromkeys(configure_any(**one) for one in seeded))  # a baseline that takes no seed is run once
     if workers is not None or scheduler:
         most = None if workers is None else ExperimentRunner.count("workers", workers)
         for name, cause in sweep(Plan(runs, workspace.test), workspace, scheduler, most)["failed"].items():

@@ -190,7 +190,7 @@ def refuse_unknown_parameters(names: Collection[str]) -> None:
     "Refuse any parameter that papermill was given, but these."
     refuse_unknown(injected_names(), names, "parameter")
 
-# %% ../../nbs/study/08_report.ipynb #e7cfb4b6
+# %% ../../nbs/study/08_report.ipynb #a10dccd0
 class ExperimentRunner:
     "The settings and the folders of one experiment notebook."
 
@@ -205,7 +205,7 @@ class ExperimentRunner:
             given, root = given | {"preset": "smoke", "data": "sample", "seeds": 1}, Path(self._scratch.name)
         self.data = resolve(checked(Settings, "data", given["data"]), study)
         self.seeds = None if str(given["seeds"]).lower() == "study" else self.count("seeds", given["seeds"])
-        self.preset = preset_for(str(given["preset"]), self.data, study, given["device"])
+        self.preset = preset_for(str(given["preset"]), self.data, study, str(given["device"]))
         publish, test = (switch(name, given[name]) for name in ("publish", "test"))
         self.workspace = Workspace(root, publish, test, pick_device(str(given["device"]).lower()).type)
         self.workspace.check(self.data)
