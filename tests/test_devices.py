@@ -15,6 +15,7 @@ from knreader.cloze.dataset import Vocabulary, configure
 from knreader.cloze.training import Learner, new_reader
 from knreader.core.files import InputError
 from knreader.core.settings import pick_device
+from knreader.kernels.attention import matmul
 from knreader.study.pack import checks_for
 
 CUDA, META = torch.device("cuda"), torch.device("meta")
@@ -62,7 +63,7 @@ def test_a_wheel_that_fits_or_no_gpu_draws_no_message(card, device, monkeypatch,
 
 
 class Strays(TorchDispatchMode):
-    "Collects the operations that mix devices, which CUDA would refuse or wait for."
+    "Collects the operations that mix devices, which CUDA would refuse or wait for, and those that need Triton."
 
     def __init__(self):
         super().__init__()
@@ -71,19 +72,32 @@ class Strays(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if len({x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.dim()}) > 1:
             self.found.add(str(func))
+        if func is torch.ops.aten.bmm.default and args[0].shape[2] == 1:
+            self.found.add(f"an outer product of {args[0].shape} and {args[1].shape}")
         return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("sizes", list(product([1, 3], repeat=3)))
+def test_no_shape_of_matmul_needs_triton(sizes):
+    m, k, n = sizes
+    left, right = (torch.empty(2, *shape, device=META, requires_grad=True) for shape in [(m, k), (k, n)])
+    with Strays() as ours:
+        (result := matmul(left, right)).sum().backward()
+    with Strays() as usual:
+        (left @ right).sum().backward()
+    assert result.shape == (2, m, n) and not ours.found and bool(usual.found) == (1 in sizes)
 
 
 ADDED = {"matching": "features", "rereading": "gated", "mixing": "learned"}
 CONTROLS = {"pooling": "normalised-story", "weighting": "learned"}
 
 
-@pytest.mark.parametrize("dropout_per", ["token", "word"])
+@pytest.mark.parametrize(("dropout_per", "fast"), [("token", True), ("word", True), ("word", False)])
 @pytest.mark.parametrize(
     ("model", "added"),
     [*product(["knreader", "as-reader"], [{}, ADDED, {"pooling": "normalised"}]), ("as-reader", CONTROLS)],
 )
-def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, added, monkeypatch):
+def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, fast, added, monkeypatch):
     "Meta tensors hold no values, so any read of one on the host raises an error."
 
     def packed_gru(self, packed, initial):  # torch's own has no meta version
@@ -92,6 +106,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(model, dropout_per, a
         return packed._replace(data=states if initial is None else states + initial.sum(1).flatten()), None
 
     monkeypatch.setattr(torch.nn.GRU, "forward", packed_gru)
+    monkeypatch.setattr("knreader.cloze.fast.FastASReader.has_own_steps", lambda self: not fast)
     split = synthetic(4)
     vocabulary = Vocabulary(split.questions.words)
     config = configure("smoke", model=model, dropout_per=dropout_per, precision="fp32", **added)
