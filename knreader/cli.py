@@ -6,10 +6,13 @@
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
            'notebooks', 'train', 'runs', 'evaluate', 'sweep', 'report', 'bench', 'pack']
 
-# %% ../nbs/cli.ipynb #ea885ff3
+# %% ../nbs/cli.ipynb #c59c6698
 import errno
+import gzip
 import json
+import lzma
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,11 +27,13 @@ from . import __version__
 from .cloze.dataset import Config, configure
 from .cloze.prepare import prepare
 from .core.files import InputError, project_root, read_text, say
-from .core.readers import reader_named, reader_names, study_for
+from .core.readers import reader_named, reader_names, study_for, with_plain_blank
 from .core.settings import KINDS, PRESET_NAMES, checked, pick_device, refuse_unknown
 from .data.books import questions_from_books
 from .data.cbt import write_cbt
 from .data.download import download_all
+from .data.question_files import saved_questions
+from .data.question_rows import READINGS
 from .data.sources import DATA_SETS, SAMPLE_NOTICE, at_hand, data_folder, fact_source, resolve, status
 from .knowledge.facts import SOURCES, fact_line
 from .knowledge.search import facts_about, facts_for, typed_candidates
@@ -63,7 +68,7 @@ class _Command(click.Command):
 class _Group(click.Group):
     command_class = _Command
 
-# %% ../nbs/cli.ipynb #3b55a7ec
+# %% ../nbs/cli.ipynb #c8482d48
 FILE = click.Path(path_type=Path, readable=False)  # our own readers say what is wrong with a file
 
 
@@ -75,9 +80,29 @@ def _new_file(context: click.Context, option: click.Parameter, name: str | None)
     return Path(name)
 
 
-def _keep_inputs(output: Path | None, inputs: Sequence[Path | None], what: str) -> None:
-    if output and output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
-        raise InputError(f"{output}: this is one of the {what}; write to another file")
+def _keep_users_files(output: Path | None, inputs: Sequence[Path | None], ours: bytes) -> None:
+    "Refuse to write over an input, or over a file whose start doesn't match the pattern `ours`."
+    if output is None or not os.path.exists(output):
+        return
+    if any(path and os.path.exists(path) and output.samefile(path) for path in inputs):
+        raise InputError(f"{output}: this is one of the inputs; write to another file")
+    openers: list[Any] = [open, gzip.open, lzma.open] if output.is_file() else []
+    for opener in openers:
+        with suppress(OSError, EOFError, lzma.LZMAError), opener(output, "rb") as file:
+            start = file.read(100_000)  # room for one question of CBT's
+            if not start or re.match(ours, start, re.S):
+                return
+    raise InputError(f"{output}: this command didn't write that file, so it is kept; delete it, or write to another")
+
+
+def _columns(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for pair in pairs:
+        part, equals, name = pair.partition("=")
+        if not equals or part in columns:
+            raise click.BadParameter(f"{pair!r}: give each part once, as in story=NAME or options=NAME,NAME")
+        columns[part] = name
+    return columns
 
 
 def _say_if_sample(kind: str) -> None:
@@ -95,6 +120,10 @@ _fact_strength = click.option("--fact-strength", type=float, help=_STRENGTH)
 _MODELS = """For a blank: fact-reader, as-reader, knreader, frequency or lm. For any question: as-rte, sliding-window,
 window-distance, pretrained or open-book. Or a run's path."""
 _device = click.option("--device", type=_one_of("auto", "cpu", "cuda"), default="auto", help="Where to compute.")
+_answers = click.option("--answers", type=_one_of(*READINGS), help="How to read the answers of a file of questions.")
+_COLUMN = """Which column of the questions plays a part: question, options, story, answer, id, facts or split.
+Several go between commas, and a file with no header takes their numbers."""
+_column = click.option("--column", "columns", metavar="PART=NAME", multiple=True, callback=_columns, help=_COLUMN)
 
 # %% ../nbs/cli.ipynb #51ddb1c6
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -166,7 +195,7 @@ def data_prepare(preset: str, kind: str) -> Output:
         lines += [f"{task} {name}: {count:,} questions ({dataset.kinds[name]})" for name, count in counts.items()]
     return found, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #1a65fb9c
+# %% ../nbs/cli.ipynb #b6c913fa
 @knreader.command()
 @click.argument("books", nargs=-1, required=True, type=FILE, metavar="BOOK...")
 @click.option("--type", "task", type=_one_of("CN", "NE"), default="CN", help="Common nouns, or named entities.")
@@ -174,11 +203,11 @@ def data_prepare(preset: str, kind: str) -> Output:
 @click.option("--seed", type=click.IntRange(0), default=0, help="Decides the candidates.")
 def build(books: tuple[Path, ...], task: str, output: Path, seed: int) -> Output:
     "Make cloze questions from plain-text books."
-    _keep_inputs(output, books, "books")
+    _keep_users_files(output, books, ours=rb"1 .*\n21 [^\n]*XXXXX[^\n]*\t")
     count = write_cbt(output, questions_from_books(books, task, seed))
     return {"questions": count, "file": str(output)}, f"Wrote {count:,} {task} questions to {output}."
 
-# %% ../nbs/cli.ipynb #558f1b15
+# %% ../nbs/cli.ipynb #338ca6c1
 @knreader.command()
 @click.argument("story", type=FILE)
 @click.option("--question", required=True, help="The question, with XXXXX for its blank.")
@@ -193,14 +222,14 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
     if not kb and at_hand(fact_source, "auto").kind == "sample":
         say("Using the sample's few facts. For ConceptNet, run `knreader data download conceptnet`.")
     table = facts_about(words, kb or at_hand(fact_source, "auto").paths[0], source, whole=bool(kb))
-    found = facts_for(text, question, candidates, table, size)
+    found = facts_for(text, with_plain_blank(question), candidates, table, size)
     lines = [f"{fact['candidate']:<14} {fact['weight']}  {fact_line(fact)}" for fact in found]
     if not found:
         too_few = "--facts must be at least one for each candidate."
         say(too_few if size < len(words) else "No fact holds any of the candidates.")
     return {"facts": found}, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #2d9d3595
+# %% ../nbs/cli.ipynb #a84acf8c
 @knreader.command()
 @click.argument("story", type=FILE, required=False)
 @click.option("--question", required=True, help="A sentence with ___, XXXXX or [MASK]; any question with --option.")
@@ -216,7 +245,7 @@ def ask(story: Path | None, options: tuple[str, ...], kb: Path | None, html: Pat
 
     if story is None and not (options and kb):
         raise InputError("give the file of a STORY; only a question with --option and --kb can do without one")
-    _keep_inputs(html, [story, kb], "inputs")
+    _keep_users_files(html, [story, kb], ours=rb"<!doctype html>.*<title>knreader</title>")
     found = answer(story, options=options or None, kb=kb, **asked)
     if html:
         found.save(html)
@@ -233,7 +262,7 @@ def notebooks(folder: Path) -> Output:
     how = f"Next: cd {folder} && papermill nbs/exp_facts.ipynb -p facts 100"
     return {"folder": str(folder), "notebooks": count}, f"Copied {count} notebooks to {folder / 'nbs'}.\n{how}"
 
-# %% ../nbs/cli.ipynb #90c68057
+# %% ../nbs/cli.ipynb #769d16d7
 def _setting_flags() -> Iterator[click.Option]:
     trained = [(reader, reader.study) for reader in map(reader_named, reader_names()) if reader.study]
     declared = defaultdict[str, dict[str, Field[Any]]](dict)  # for each setting, by its study or its reader
@@ -259,12 +288,20 @@ class _WithSettings(_Command):
 
 
 @knreader.command(cls=_WithSettings)
+@_answers
+@_column
 @_device
 @click.option("--test", is_flag=True, help="Score the test questions too. Leave this out while you tune.")
-def train(device: str, test: bool, **flags: Any) -> Output:
+def train(answers: str | None, columns: dict[str, str], device: str, test: bool, **flags: Any) -> Output:
     "Train one reader under runs/. An unfinished run resumes, and a finished one is not repeated."
     from knreader.study.runs import Workspace, configure_here, record_to_json, say_if_sample
 
+    if flags["questions"]:
+        flags["questions"] = saved_questions(
+            flags["questions"], project_root() / "runs" / "questions", answers, columns
+        )
+    elif answers or columns:
+        raise InputError("--answers and --column say how to read the file of --questions; give that too")
     config = configure_here(**{name: value for name, value in flags.items() if value is not None})
     say_if_sample(config)
     record = Workspace(project_root(), test=test, device=device).as_asked(config)
@@ -289,18 +326,20 @@ def runs(published: bool) -> Output:
     rows = json.loads(found.to_json(orient="records", double_precision=15))
     return {"runs": rows}, table if rows else "No run has finished here."
 
-# %% ../nbs/cli.ipynb #4115bfc4
+# %% ../nbs/cli.ipynb #6d0c6536
 @knreader.command()
 @click.argument("file", type=FILE)
 @click.option("--model", required=True, help=_MODELS)
 @_kb
 @_fact_strength
+@_answers
+@_column
 @_device
-def evaluate(file: Path, model: str, kb: Path | None, fact_strength: float | None, device: str) -> Output:
-    "Answer the questions of a file: JSON Lines, CSV, Parquet, or in CBT's or MCTest's format."
+def evaluate(file: Path, **how: Any) -> Output:
+    "Answer the questions of a file: JSON Lines, CSV, Excel, Parquet, or in CBT's or MCTest's format."
     from knreader.answers.evaluation import evaluate as evaluate_file
 
-    found = evaluate_file(file, model, kb, device, fact_strength=fact_strength)
+    found = evaluate_file(file, **how)
     if found["accuracy"] is None:
         return found, "\n".join(f"{row['id']}\t{row['prediction']}" for row in found["rows"])
     answered = sum(row["answer"] is not None for row in found["rows"])
@@ -357,13 +396,14 @@ def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
     found = time_it(None if quick else real_workload(), pick_device(device), rounds, threads, quick)
     return found, "\n\n".join(repr(table(found)) for table in (encoder_table, ablation_table, scaling_table))
 
-# %% ../nbs/cli.ipynb #f6b5d4ec
+# %% ../nbs/cli.ipynb #b27146f0
 @knreader.command()
 @click.option("-o", "--output", callback=_new_file, default="dist/knreader-pack.tar.xz", show_default=True)
 def pack(output: Path) -> Output:
     "Pack the code, a plan and its data, for a GPU box that has only torch, numpy and safetensors."
     from knreader.study.pack import write_pack
 
+    _keep_users_files(output, [], ours=rb"(\./\./@PaxHeader.*)?knreader-pack/")
     _say_if_sample("auto")
     kind, size = write_pack(output), output.stat().st_size
     how = f"On the box: tar xf {output.name} && python knreader-pack/run.py"

@@ -83,7 +83,7 @@ def test_a_table_as_people_save_it_gives_the_same_facts(cli, table):
         (["train", "--task", "verbs"], ["--task", "verbs"]),
         (["evaluate", "story.txt", "--model", "frequency"], ["story.txt, line 1"]),
         (["evaluate", "asked.csv", "--model", "kb.tsv"], ["kb.tsv", "damaged"]),
-        (["build", "story.txt", "-o", "story.txt"], ["one of the books"]),
+        (["build", "story.txt", "-o", "story.txt"], ["one of the inputs"]),
         (["build", "story.txt", "-o", "."], ["not the name of a file"]),
         (["pack", "-o", "new/"], ["not the name of a file"]),
         (["evaluate", "asked.csv", "--model", "~nobody/" + "m" * 300], ["no such model"]),

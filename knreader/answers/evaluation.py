@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/answers/03_evaluation.ipynb #c5a70866
+# %% ../../nbs/answers/03_evaluation.ipynb #1532468f
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -13,19 +13,25 @@ from typing import Any
 
 import numpy as np
 
+from .asking import cautions, given_facts
 from ..core.files import InputError, say
-from ..core.readers import Prediction, Question, load_reader, locate
+from ..core.readers import Answerer, Prediction, Question, load_reader, locate
 from ..core.settings import pick_device
 from ..data.mctest import LETTERS
-from ..data.question_files import format_of, read_questions
+from ..data.question_files import format_of, read_and_explain
+from ..data.question_rows import Columns
 from ..data.text import unlabelled
-from ..knowledge.tables import fact_table
 from ..study.intervals import accuracy_interval
 
-# %% ../../nbs/answers/03_evaluation.ipynb #0c488446
+# %% ../../nbs/answers/03_evaluation.ipynb #96c629ae
+def _is_tie(question: Question, prediction: Prediction) -> bool:
+    second, best = sorted([0, *_scores(question, prediction).values()])[-2:]
+    return best - second < 1e-9
+
+
 def _graded(questions: list[Question], predictions: list[Prediction], stories: bool) -> dict[str, Any]:
     answered = [(one, prediction) for one, prediction in zip(questions, predictions, strict=True) if one.answer >= 0]
-    if not answered:
+    if all(_is_tie(*pair) for pair in answered):
         return {"accuracy": None, "interval": None}
     right = np.array([prediction.option == one.answer for one, prediction in answered])
     position = np.arange(len(right))
@@ -42,12 +48,41 @@ def _scores(question: Question, prediction: Prediction) -> dict[str, float]:
         scores[option] += probability
     return scores
 
+# %% ../../nbs/answers/03_evaluation.ipynb #0bd16338
+_SAMPLED = 20_000  # characters of the stories, which are enough to show their language
+
+
+def _doubts(asked: list[Question], predictions: list[Prediction], reader: Answerer, has_table: bool) -> list[str]:
+    "Warnings about the answers, or an error if all are guesses."
+    ties = sum(map(_is_tie, asked, predictions))
+    bare = 0 if has_table else sum(not (one.story or one.facts) for one in asked)
+    all_tied = ties == len(asked) and not any(one.story for one in asked)
+    if all_tied or (bare == len(asked) and reader.counts_votes):
+        advice = "name the story's column with --column story=NAME, or give facts with --kb"
+        raise InputError(f"the reader has nothing to read: no question has a story, or a fact that helps; {advice}")
+    notes = cautions(reader, " ".join(dict.fromkeys(one.story for one in asked))[:_SAMPLED])
+    if bare:
+        notes.append(f"Warning: {bare:,} of {len(asked):,} questions come with no story and no facts.")
+    if ties:
+        outcome = "so there is no accuracy" if ties == len(asked) else "which go by the alphabet"
+        notes.append(f"Warning: {ties:,} of {len(asked):,} answers are ties, {outcome}.")
+    return notes
+
 
 def evaluate(
-    questions: Any, model: str | Path, kb: Any = None, device: str = "auto", *, fact_strength: float | None = None
+    questions: Any,  # a file, a DataFrame or a list of dictionaries
+    model: str | Path,
+    kb: Any = None,  # as for `ask`
+    fact_strength: float | None = None,
+    *,
+    device: str = "auto",
+    answers: str | None = None,  # how to read them: text, letter, from-0 or from-1
+    columns: Columns | None = None,  # which play which part, such as {"story": "Story text"}
 ) -> dict[str, Any]:
-    "How a reader does on a file, a DataFrame or a list of dictionaries."
-    asked = read_questions(questions)
+    "How a reader does on some questions."
+    if str(fact_strength).lower().startswith(("auto", "cpu", "cuda")):
+        raise InputError(f"the fourth argument is fact_strength; write device={str(fact_strength)!r}")
+    asked, notes = read_and_explain(questions, answers, columns)
     kind = "cloze" if any(question.has_blank for question in asked) else "choice"
     entry, _ = locate(str(model), kind)
     if (entry.asks, kind) == ("cloze", "choice"):
@@ -56,9 +91,9 @@ def evaluate(
             "or give a multiple-choice reader such as as-rte"
         )
     reader = load_reader(str(model), entry.asks, pick_device(device), fact_strength)
-    table = fact_table(None if isinstance(kb, str) and not kb else kb)
+    table = given_facts(None if isinstance(kb, str) and not kb else kb)
     predictions = reader.predict([replace(one, options=tuple(unlabelled(one.options))) for one in asked], table)
-    for note in reader.notes:
+    for note in notes + _doubts(asked, predictions, reader, has_table=bool(table)):
         say(note)
     rows = [
         {
@@ -69,7 +104,8 @@ def evaluate(
         }
         for question, prediction in zip(asked, predictions, strict=True)
     ]
-    lettered = isinstance(questions, str | os.PathLike) and format_of(Path(questions).expanduser()).name == "mctest"
+    is_file = isinstance(questions, str | os.PathLike)
+    lettered = is_file and format_of(Path(questions).expanduser(), columns).name == "mctest"
     named = [LETTERS[one.option] for one in predictions] if lettered else [row["prediction"] for row in rows]
     stories = (entry.study.resamples == "stories") if entry.study else False
     return {"questions": len(asked)} | _graded(asked, predictions, stories) | {"predictions": named, "rows": rows}
