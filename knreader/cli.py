@@ -262,7 +262,7 @@ def notebooks(folder: Path) -> Output:
     how = f"Next: cd {folder} && papermill nbs/exp_facts.ipynb -p facts 100"
     return {"folder": str(folder), "notebooks": count}, f"Copied {count} notebooks to {folder / 'nbs'}.\n{how}"
 
-# %% ../nbs/cli.ipynb #769d16d7
+# %% ../nbs/cli.ipynb #b07499b6
 def _setting_flags() -> Iterator[click.Option]:
     trained = [(reader, reader.study) for reader in map(reader_named, reader_names()) if reader.study]
     declared = defaultdict[str, dict[str, Field[Any]]](dict)  # for each setting, by its study or its reader
@@ -302,7 +302,7 @@ def train(answers: str | None, columns: dict[str, str], device: str, test: bool,
         )
     elif answers or columns:
         raise InputError("--answers and --column say how to read the file of --questions; give that too")
-    config = configure_here(**{name: value for name, value in flags.items() if value is not None})
+    config = configure_here(device=device, **{name: value for name, value in flags.items() if value is not None})
     say_if_sample(config)
     record = Workspace(project_root(), test=test, device=device).as_asked(config)
     lines = [f"{record.name}: preset {config.preset}, {record.data['kind']} data"]
@@ -347,7 +347,7 @@ def evaluate(file: Path, **how: Any) -> Output:
     accuracy = f"Accuracy {found['accuracy']:.2%} on {answered:,} questions."
     return found, f"{accuracy} Its 95% interval is {low:.1%} to {high:.1%}."
 
-# %% ../nbs/cli.ipynb #5e6e3de2
+# %% ../nbs/cli.ipynb #6752d92c
 @knreader.command()
 @click.argument("plan")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
@@ -360,7 +360,7 @@ def sweep(plan: str, scheduler: str | None, workers: int | None, publish: bool, 
     from knreader.study.sweeps import read_plan
     from knreader.study.sweeps import sweep as run_plan
 
-    wanted = read_plan(plan)
+    wanted = read_plan(plan, device)
     say_if_sample(wanted.runs[0])
     found = run_plan(wanted, Workspace(project_root(), publish, wanted.test, device), scheduler, workers)
     return found, f"{found['finished']} finished, {found['skipped']} skipped, {len(found['failed'])} failed."

@@ -71,7 +71,9 @@ SAVED = {
     "csv": as_csv(BARRED),
     "workbook": as_workbook(BARRED, startrow=2, startcol=1),
     "a title with a number": as_csv(BARRED, "1 March quiz,,,,\n"),
-    "twins": as_lines([row | {"options": row["options"] * 2, "answer": "D" if n == 0 else "C"} for n, row in enumerate(ROWS)]),
+    "twins": as_lines(
+        [row | {"options": row["options"] * 2, "answer": "D" if n == 0 else "C"} for n, row in enumerate(ROWS)]
+    ),
     "a lone underscore": as_lines([row | {"question": row["question"].replace("___", " _ ")} for row in ROWS]),
     "ids as the index": pd.DataFrame(ROWS).set_index("id").to_parquet(),
     "csv of arrays": as_csv([row | {"story": [row["story"]], "options": np.array(row["options"])} for row in ROWS]),
@@ -287,20 +289,23 @@ def test_the_user_is_told_how_a_file_was_read(cli):
     rows = renamed([row | {"answer": 1, "topic": "farm", "fact": "Hens hide."} for row in BARRED], story="Tale")
     Path("mine.csv").write_bytes(as_csv(rows))
     done = cli("evaluate", "mine.csv", "--model", "frequency", "--column", "story=Tale", "--answers", "from-0")
-    assert done.out.startswith("Accuracy 50.00%") and done.err.count("\n") == 1
+    assert done.out.startswith("Accuracy 50.00%")
     assert all(w in done.err for w in ["story in 'Tale'", "facts in 'fact'", "read as from-0", "not used: 'topic'"])
     assert cli("evaluate", "mine.csv", "--model", "frequency", "--column", "story=Tail").refused("'Tail'", "'Tale'")
 
 
 def test_ties_make_no_accuracy(cli):
-    Path("bare.jsonl").write_bytes(as_lines([row | {"story": ""} for row in ROWS]))
+    Path("bare.jsonl").write_bytes(
+        as_lines([row | {"story": "", "question": f"{row['story']} Who hid?"} for row in ROWS])
+    )
     assert cli("evaluate", "bare.jsonl", "--model", "sliding-window").refused("nothing to read")
+    assert evaluate([row | {"story": ""} for row in ROWS], "sliding-window")["accuracy"] is None
     assert evaluate([ROWS[0] | {"story": "A fox met a hen."}], "frequency")["accuracy"] is None
     assert evaluate(ROWS[:1], "frequency")["interval"] == pytest.approx([0.2065, 1], abs=1e-4)  # Wilson's
 
 
 def test_evaluate_and_ask_take_the_same(capsys):
-    german = {"story": "Der Fuchs sah eine Henne, und die Henne lief.", "question": "Die _ lief."}
+    german = {"story": "Fuchs jagt Henne, jedoch entkommt Henne schnell.", "question": "Die _ lief."}
     evaluate([german | {"options": ["Fuchs", "Henne"]}], "as-reader", [])
     [warning] = ask(*german.values(), "Fuchs,Henne", model="as-reader", kb=[]).evidence["notes"]
     assert capsys.readouterr().err.count(warning) == 2

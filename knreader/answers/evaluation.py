@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/answers/03_evaluation.ipynb #1532468f
+# %% ../../nbs/answers/03_evaluation.ipynb #87d42663
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from ..core.settings import pick_device
 from ..data.mctest import LETTERS
 from ..data.question_files import format_of, read_and_explain
 from ..data.question_rows import Columns
-from ..data.text import unlabelled
+from ..data.text import sentences, unlabelled
 from ..study.intervals import accuracy_interval
 
 # %% ../../nbs/answers/03_evaluation.ipynb #96c629ae
@@ -48,7 +48,7 @@ def _scores(question: Question, prediction: Prediction) -> dict[str, float]:
         scores[option] += probability
     return scores
 
-# %% ../../nbs/answers/03_evaluation.ipynb #0bd16338
+# %% ../../nbs/answers/03_evaluation.ipynb #9bc55436
 _SAMPLED = 20_000  # characters of the stories, which are enough to show their language
 
 
@@ -56,10 +56,10 @@ def _doubts(asked: list[Question], predictions: list[Prediction], reader: Answer
     "Warnings about the answers, or an error if all are guesses."
     ties = sum(map(_is_tie, asked, predictions))
     bare = 0 if has_table else sum(not (one.story or one.facts) for one in asked)
-    all_tied = ties == len(asked) and not any(one.story for one in asked)
-    if all_tied or (bare == len(asked) and reader.counts_votes):
-        advice = "name the story's column with --column story=NAME, or give facts with --kb"
-        raise InputError(f"the reader has nothing to read: no question has a story, or a fact that helps; {advice}")
+    if bare == len(asked) and reader.counts_votes:
+        raise InputError("the reader has nothing to read; name the stories with --column story=NAME, or give --kb")
+    if bare == ties == len(asked) and any(len(sentences(one.question)) > 2 for one in asked):
+        raise InputError("the reader has nothing to read: the stories stand inside the questions; give them a column")
     notes = cautions(reader, " ".join(dict.fromkeys(one.story for one in asked))[:_SAMPLED])
     if bare:
         notes.append(f"Warning: {bare:,} of {len(asked):,} questions come with no story and no facts.")

@@ -6,7 +6,7 @@
 __all__ = ['Rows', 'Cells', 'Format', 'format_of', 'read_and_explain', 'read_questions', 'own_sources', 'own_splits',
            'own_provenance', 'saved_questions']
 
-# %% ../../nbs/data/08_question_files.ipynb #a1721a4f
+# %% ../../nbs/data/08_question_files.ipynb #b82d0bf5
 import csv
 import json
 import os
@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.cache import digest
-from ..core.files import MAX_TEXT, InputError, json_values, open_text, read_lines, say, write_text
+from ..core.files import MAX_TEXT, InputError, json_values, open_text, read_frame, read_lines, say, write_text
 from ..core.readers import Provenance, Question
 from .cbt import read_cbt
 from .mctest import answer_file, mctest_questions
@@ -37,7 +37,7 @@ from knreader.data.question_rows import (
 from .sources import SPLITS, Source, overall, split_source
 from .text import STOP_WORDS
 
-# %% ../../nbs/data/08_question_files.ipynb #abd60282
+# %% ../../nbs/data/08_question_files.ipynb #b7e75149
 Rows = Iterator[tuple[str, Any]]
 Cells = Sequence[Any]
 _FENCE = "```"  # ends text that was copied from Markdown
@@ -60,7 +60,11 @@ def _starts_table(cells: Cells, columns: Columns) -> bool:
     return len(parts) > 1 and ("question" in parts or "options" in parts) and not all(map(is_empty, cells))
 
 
-def _no_header(place: str, cells: Cells) -> str:
+def _no_header(lines: Sequence[tuple[str, Cells]]) -> str:
+    filled = [sum(not is_empty(cell) for cell in cells) for _, cells in lines]
+    place, cells = next(
+        line for line, count in zip(lines, filled, strict=True) if count > 0.7 * max(filled)
+    )  # no title
     found = ", ".join(repr(str(cell)[:30]) for cell in cells[:12] if not is_empty(cell))
     advice = f"{HOW_TO_NAME}, or give their numbers from 1 if there is no header"
     return f"{place}: expected JSON, or a header with the columns question and options, not {found}; {advice}"
@@ -86,7 +90,7 @@ def _table_rows(lines: Sequence[tuple[str, Cells]], columns: Columns) -> Rows:
             raise InputError(f"{place}: {len(cells)} cells under {len(names)} columns; {advice}")
         yield place, dict(zip(names, cells, strict=False))
 
-# %% ../../nbs/data/08_question_files.ipynb #7c283e4d
+# %% ../../nbs/data/08_question_files.ipynb #3e8a6e6b
 def _csv_lines(path: Path, start: int, separator: str, quoted: bool = True) -> list[tuple[str, Cells]]:
     lines: list[tuple[str, Cells]] = []
     with open_text(path) as file:
@@ -112,30 +116,12 @@ def _frame_lines(frame: Any, where: str) -> list[tuple[str, Cells]]:
     return [(where, list(map(str, frame.columns))), *((f"{where}, row {n}", row) for n, row in enumerate(rows, 1))]
 
 
-def _binary_lines(path: Path, kind: str, columns: Columns) -> list[tuple[str, Cells]]:
-    import pandas as pd
-
-    try:
-        if kind == "Parquet":
-            return _frame_lines(pd.read_parquet(path), str(path))
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    except Exception:  # each layer of a damaged file has an error of its own
-        raise InputError(f"{path}: damaged or cut off, or no {kind} file") from None
-    tables, seen = {}, list[Cells]()
-    for name, sheet in sheets.items():
-        lines = _frame_lines(sheet, str(path))[1:]
-        seen += [cells for _, cells in lines[:_TOP]]
-        if starts := [n for n, (_, cells) in enumerate(lines[:_TOP]) if _starts_table(cells, columns)]:
-            tables[name] = lines[starts[0] :]
-    if not tables:
-        raise InputError(_no_header(str(path), max(seen, key=_filled, default=[])))
-    if len(tables) > 1:
-        raise InputError(f"{path}: the sheets {', '.join(map(repr, tables))} all hold questions; save each by itself")
-    return tables.popitem()[1]
-
-
-def _filled(cells: Cells) -> int:
-    return sum(not is_empty(cell) for cell in cells)
+def _sheet_lines(path: Path, columns: Columns) -> list[tuple[str, Cells]]:
+    lines = _frame_lines(read_frame(path), str(path))[1:]  # a sheet's columns have only numbers for names
+    for n, (_, cells) in enumerate(lines[:_TOP]):
+        if _starts_table(cells, columns):
+            return lines[n:]
+    raise InputError(_no_header(lines[:_TOP]))
 
 
 def _json_rows(path: Path, start: int) -> Rows:
@@ -146,7 +132,7 @@ def _json_rows(path: Path, start: int) -> Rows:
             count += 1
             yield f"{path}, question {count}" if isinstance(value, list) else place, row
 
-# %% ../../nbs/data/08_question_files.ipynb #36b790a6
+# %% ../../nbs/data/08_question_files.ipynb #33d0f642
 class Format(NamedTuple):
     "How a file is laid out."
 
@@ -155,7 +141,7 @@ class Format(NamedTuple):
     separator: str = ""
 
 
-_MAGIC = {b"PAR1": "Parquet", b"PK\x03\x04": "Excel"}
+_MAGIC = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx"}
 
 
 def _has_answer_file(path: Path) -> bool:
@@ -181,16 +167,15 @@ def format_of(path: Path, columns: Columns | None = None) -> Format:
             return Format("json", number)
         for separator in "\t;,|":
             cells = next(csv.reader([line[:MAX_TEXT]], delimiter=separator, skipinitialspace=True))
-            seen.append((number, cells))
+            seen.append((f"{path}, line {number}", cells))
             if _starts_table(cells, columns):
                 is_mctests = may_be_mctest and len(cells) % 5 == 3 and "answer" not in parts_of(cells, {})
                 return Format("mctest") if is_mctests else Format("csv", number, separator)
     if may_be_mctest:
         return Format("mctest")
-    number, cells = max(seen, key=lambda line: _filled(line[1]))
-    is_wide = len(cells) > 8 and len(cells) % 5 == 3  # as a story with several questions is
+    is_wide = any(len(cells) > 8 and len(cells) % 5 == 3 for _, cells in seen)  # as a story with several questions is
     hint = f". If this is MCTest's format, put {path.stem}.ans beside it" if is_wide else ""
-    raise InputError(_no_header(f"{path}, line {number}", cells) + hint)
+    raise InputError(_no_header(seen) + hint)
 
 # %% ../../nbs/data/08_question_files.ipynb #fb75f32b
 def _content_words(*texts: str) -> set[str]:
@@ -211,7 +196,7 @@ def _with_stories_checked(questions: list[Question]) -> list[Question]:
         raise InputError(f"{about_it[0].place}: the story is empty, and may be the one above; {advice}")
     return [replace(one, story="") if one.story == "-" else one for one in questions]
 
-# %% ../../nbs/data/08_question_files.ipynb #b2700e99
+# %% ../../nbs/data/08_question_files.ipynb #064486e4
 _COPY = re.compile(r"[0-9a-f]{16}\.jsonl")  # the name of a file that `saved_questions` wrote
 
 
@@ -234,8 +219,10 @@ def read_and_explain(
             rows = _json_rows(path, start)
             if _COPY.fullmatch(path.name) and not (answers or columns):
                 return questions_from_rows(rows, where, "text", {})[0], []
+        elif name == "csv":
+            lines = _csv_lines(path, start, separator)
         else:
-            lines = _csv_lines(path, start, separator) if name == "csv" else _binary_lines(path, name, columns)
+            lines = _sheet_lines(path, columns) if name == "xlsx" else _frame_lines(read_frame(path), where)
     elif hasattr(given, "to_dict") and hasattr(given, "columns") and hasattr(given, "notna"):
         lines = _frame_lines(given, where)
     elif isinstance(given, Iterable) and not isinstance(given, Mapping):
@@ -267,7 +254,7 @@ def own_sources(given: str) -> dict[str, Source]:
         raise InputError(f"{path}: no file here has train in its name")
     return {split: Source("own", tuple(paths)) for split, paths in files.items()}
 
-# %% ../../nbs/data/08_question_files.ipynb #84e9dd16
+# %% ../../nbs/data/08_question_files.ipynb #1d62ae72
 def _split_of(question: Question, file_split: str) -> str:
     "Of the file's split and the row's own, the one that is further from training."
     return max(file_split, question.split, key=lambda name: ["", *SPLITS].index(split_named(name)))
@@ -275,7 +262,7 @@ def _split_of(question: Question, file_split: str) -> str:
 
 def _identity(question: Question) -> tuple[str, ...]:
     options = [] if question.story else sorted(option.casefold() for option in question.options)
-    texts = question.story, question.question, question.options[question.answer], *options
+    texts = question.story, question.question, question.options[question.answer], str(question.facts), *options
     return tuple("".join(text.casefold().split()) for text in texts)
 
 

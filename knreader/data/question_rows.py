@@ -166,7 +166,7 @@ def _fact(value: Any) -> Fact:
         raise InputError(f"a fact is a sentence, or a subject, a relation and an object, not {cells}")
     return Fact(cells[0], cells[1], cells[2])
 
-# %% ../../nbs/data/07_question_rows.ipynb #10959cfa
+# %% ../../nbs/data/07_question_rows.ipynb #c536bbc7
 class _Key(NamedTuple):
     "One question's answer, as it was written."
 
@@ -214,39 +214,32 @@ READINGS: dict[str, Callable[[_Key], int | None]] = {
     "from-0": partial(_by_number, 0),
     "from-1": partial(_by_number, 1),
 }
-_HOW_TO_READ = f"--answers {'|'.join(READINGS)}"
+_MIXED = "text or letter"
 
-# %% ../../nbs/data/07_question_rows.ipynb #c4caccaa
+# %% ../../nbs/data/07_question_rows.ipynb #7788b1e7
 def _looks_like_text(key: _Key) -> bool:
     all_numbers = all(re.fullmatch(r"[-\d.,]+", text) for text in (key.answer, *key.options))
-    return all_numbers or _folded(key.answer) in (option.removesuffix(".0") for option in key.options)
+    return all_numbers or key.answer.removesuffix(".0") in (option.removesuffix(".0") for option in key.options)
 
 
 def _readings(keys: list[_Key], told: str | None) -> dict[str, list[Any]]:
     "The readings that may be meant, each with the option that it finds for every key."
-    found = {name: list(map(read, keys)) for name, read in READINGS.items() if told in (None, name)}
-    fitting = [name for name in found if None not in found[name]]
-    numbered = [name for name in fitting if name.startswith("from")]
+    found = {name: list(map(read, keys)) for name, read in (READINGS | {_MIXED: _by_text_or_letter}).items()}
+    misses = {name: own.count(None) for name, own in found.items()}
     if told:
-        meant = fitting
-    elif numbered and all(key.is_index for key in keys):
-        meant = numbered
-    elif "letter" in fitting and all(key.labels for key in keys):
+        meant = [told]
+    elif all(key.is_index for key in keys) and 0 in (misses["from-0"], misses["from-1"]):
+        meant = ["from-0", "from-1"]
+    elif all(key.labels for key in keys) and not misses["letter"]:
         meant = ["letter"]
-    elif "text" not in fitting and 2 * sum(map(_looks_like_text, keys)) >= len(keys):
-        meant = []
+    elif misses["text"] and 2 * sum(map(_looks_like_text, keys)) >= len(keys):
+        meant = [_MIXED]
     else:
-        meant = fitting
-    if meant:
-        return {name: found[name] for name in meant}
-    if not told:
-        mixed = list(map(_by_text_or_letter, keys))
-        if None not in mixed:
-            return {"text or letter": mixed}
-        found = {"text or letter": mixed} | found
-    missed = min((own for own in found.values() if None in own), key=lambda own: own.count(None))
-    key = keys[missed.index(None)]
-    advice = f"mend it, or say how to read the answers with {_HOW_TO_READ}"
+        meant = [name for name in READINGS if not misses[name]] or [_MIXED, *READINGS]
+    if fitting := {name: found[name] for name in meant if not misses[name]}:
+        return fitting
+    key = keys[found[min(meant, key=misses.__getitem__)].index(None)]
+    advice = f"mend it, or say how to read the answers with --answers {'|'.join(READINGS)}"
     raise InputError(f"{key.place}: the answer {key.answer!r} is not among the options; {advice}")
 
 # %% ../../nbs/data/07_question_rows.ipynb #d90739cc
@@ -332,7 +325,7 @@ def _answered(question: Question, right: str | None) -> Question:
     answer = -1 if right is None else options.index(written[question.options.index(right)])
     return replace(question, options=options, answer=answer)
 
-# %% ../../nbs/data/07_question_rows.ipynb #a64c67a5
+# %% ../../nbs/data/07_question_rows.ipynb #185bd593
 def _key(row: Mapping[str, Any], column: str, parts: Parts, place: str) -> _Key | None:
     value, written = row.get(column), _cell(row, parts, "options")
     options, labels = _options(written)
@@ -352,7 +345,7 @@ def _key(row: Mapping[str, Any], column: str, parts: Parts, place: str) -> _Key 
     is_list = len(own_columns) == 1 and not isinstance(written, str | Mapping)
     by_type = is_list and isinstance(value, Real) and all(isinstance(option, str) for option in written)
     by_name = column_key(column).endswith(("index", "idx", "label"))
-    return _Key(place, answer, options, labels if any(labels) else [], by_type or (by_name and not any(labels)))
+    return _Key(place, answer, options, labels if any(labels) else [], by_type or by_name)
 
 # %% ../../nbs/data/07_question_rows.ipynb #1f63d384
 _LONG = 8  # words, which is a story of two short sentences
