@@ -179,3 +179,10 @@ def test_test_scores_stay_hidden_unless_they_are_asked_for():
 def test_mistakes_are_named(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+def test_compare_is_told_how_to_read_the_questions():
+    rows = [one | {"answer": 1 + one["options"].index(one["answer"])} for one in CLOZE]
+    pd.DataFrame(rows).rename(columns={"story": "Tale"}).to_json("mine.jsonl", orient="records", lines=True)
+    found = compare("as-reader", questions="mine.jsonl", answers="from-1", columns={"story": "Tale"}, **QUICK)
+    assert found.predictions["answer"].tolist() == [CLOZE[17]["answer"]]

@@ -228,8 +228,9 @@ def edition(
             say(f"{config.model} behaves otherwise than in its earlier runs, so it is trained anew.")
     return path.stem
 
-# %% ../../nbs/cloze/11_own_readers.ipynb #35fa9227
+# %% ../../nbs/cloze/11_own_readers.ipynb #56eaaafb
 _Network = TypeVar("_Network", bound=type[ASReader])
+_TAKEN = ("code", "seeds", "controls", "answers", "columns", "test", "device", "workers", "scheduler")  # by `compare`
 
 
 def _entry(name: str, network: type[ASReader]) -> Reader:
@@ -252,7 +253,7 @@ def register(name: str, /, **settings: Any) -> Callable[[_Network], _Network]:
         raise InputError(f"{name} is one of our readers; choose another name")
     own = {key: value if isinstance(value, Field) else setting(value, key) for key, value in settings.items()}
     for key, declared in own.items():
-        if hasattr(Config, key) or key in ("code", "seeds", "controls", "test", "device", "workers", "scheduler"):
+        if hasattr(Config, key) or key in _TAKEN:
             raise InputError(f"{key} is a setting of every reader; choose another name for that of {name}")
         if type(declared.default) not in (bool, int, float, str):
             raise InputError(f"the default of {key} must be a number, a word, True or False, not {declared.default!r}")

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare', 'deal_books', 'BookQuestions', 'book_questions']
 
-# %% ../../nbs/study/09_compare.ipynb #4094a1c1
+# %% ../../nbs/study/09_compare.ipynb #dfd34d17
 import base64
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -223,7 +223,7 @@ def _verdict(conditions: list[_Pinned], results: Results, points: float) -> Tabl
     frame = results.verdicts(claims)[["Claim", "Task", "Against", "Seeds", "Test gain", "Verdict"]]
     return Table("verdict", "Verdict", frame, note)
 
-# %% ../../nbs/study/09_compare.ipynb #58dd424e
+# %% ../../nbs/study/09_compare.ipynb #03fbb8d5
 def _name_of(model: str | type) -> str:
     if not isinstance(model, type):
         return reader_named(model).name
@@ -240,6 +240,8 @@ def compare(
     *,
     controls: bool | str | Sequence[str] = False,  # True for rewired; or any of rewired, borrowed and exchanged
     questions: Any = None,  # a file, a folder, a DataFrame, a list of dictionaries, or a dictionary of splits
+    answers: str | None = None,  # how their answers are written: text, letter, from-0 or from-1
+    columns: Mapping[str, str] | None = None,  # which column plays which part, as in {"story": "Story text"}
     kb: Any = None,  # facts in place of ConceptNet: a file, a list of sentences or triples, or a DataFrame
     test: bool = False,
     device: str = "auto",
@@ -260,7 +262,9 @@ def compare(
 
     workspace = Workspace(project_root(), test=switch("test", test), device=str(device).lower())
     if questions is not None:
-        settings["questions"] = saved_questions(questions, workspace.root / "runs" / "questions")
+        settings["questions"] = saved_questions(questions, workspace.root / "runs" / "questions", answers, columns)
+    elif answers or columns:
+        raise InputError("answers and columns say how to read your own questions; give those too")
     if kb is not None:
         settings["kb"] = checked(Settings, "kb", saved_facts(kb, workspace.root / "runs" / "facts"))
     data = {name: settings[name] for name in ("data", "questions") if name in settings}
