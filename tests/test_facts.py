@@ -12,6 +12,8 @@ import pytest
 from conftest import needs_spacy
 
 from knreader.api import ask, compare, evaluate
+from knreader.cloze.dataset import configure
+from knreader.cloze.prepare import prepare, with_facts
 from knreader.core.files import InputError
 from knreader.knowledge.search import facts_about
 from knreader.knowledge.tables import load_facts
@@ -149,6 +151,33 @@ def test_a_table_that_is_edited_with_its_size_and_time_kept_is_read_anew(by_stam
             path.write_text(f"heron,AtLocation,{place}")
             os.utime(path, (1e9, 1e9))
         assert [fact.object for fact in facts_about(["heron"], path)] == [place]
+
+
+def test_what_older_rules_made_of_a_table_is_not_reused(monkeypatch):
+    for name in ["knowledge.tables.WORTH_CACHING", "knowledge.search.WORTH_CACHING", "cloze.prepare._MANY"]:
+        monkeypatch.setattr(f"knreader.{name}", 0)
+    (path := Path("kb.tsv")).write_text("heron.n.01\tAtLocation\tmarsh.n.01\n")
+    rows = [f"{STORY} Day {n}.\t{QUESTION}\totter|heron\theron\n" for n in range(3)]
+    Path("mine.tsv").write_text("story\tquestion\toptions\tanswer\n" + "".join(rows))
+    config = configure("smoke", model="knreader", questions="mine.tsv", kb=str(path))
+
+    def derived():
+        split = prepare(config).splits["train"]
+        memory = with_facts(split.questions, path, config, whole=True)
+        tables = load_facts(path), facts_about(["heron"], path), memory.facts, split.facts
+        return [MARSH in [fact[:3] for fact in table] for table in tables]
+
+    with monkeypatch.context() as older:
+        older.setattr("knreader.knowledge.facts.node_name", str)
+        for module in ["knowledge.tables", "knowledge.search", "cloze.prepare"]:
+            older.setattr(f"knreader.{module}.FACT_RULES", 1)
+        assert derived() == [False] * 4
+    assert derived() == [True] * 4
+
+
+def test_a_colour_code_is_no_comment():
+    found = read("#add more, and sort them\n#FF0000,IsA,red\n#fff,IsA,white\n#00f,IsA,blue\n")
+    assert [subject for subject, _, _ in found] == ["#ff0000", "#fff", "#00f"]
 
 
 def test_standard_input_is_read_as_a_file_is(monkeypatch):

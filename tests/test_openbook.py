@@ -10,7 +10,7 @@ from conftest import ROOT
 
 from knreader.api import evaluate
 from knreader.ask import ask
-from knreader.core.files import read_text
+from knreader.core.files import InputError, read_text
 from knreader.data.mctest import gold_facts
 from knreader.data.question_files import read_questions
 from knreader.data.sources import DATA_SETS, SAMPLE, SPLITS, data_folder, gold_source, split_source, unpack
@@ -99,3 +99,17 @@ def test_the_shipped_reader_is_the_published_run(real_data):
     published = load_results(ROOT / "results", "cpu", "openbook").scores(RETRIEVED, "valid")[1].right["full"]
     right = [row["prediction"] == row["answer"] for row in found["rows"]]
     assert (right != published[:60]).sum() <= 1  # another processor may break a near tie the other way
+
+
+def test_a_long_question_is_cut_and_its_options_are_not(cli):
+    folder, filler = f"runs/{trained(cli)['name']}", "The farmer looked at the green fields. " * 20
+
+    def scores(question, options=("A stone", "A bird")):
+        [row] = evaluate([{"question": question, "options": options, "facts": ["A bird can fly."]}], folder)["rows"]
+        return list(row["scores"].values())
+
+    for shape in ["{far}{near}Which can fly?", "___ can fly. {near}{far}", "{far}{near}___ can fly. {near}{far}"]:
+        first, second = (scores(shape.format(near=filler, far=far)) for far in ("Ha. ", "Oh no. "))
+        assert first == second and abs(first[0] - 0.5) > 1e-4
+    with pytest.raises(InputError, match=r"the option 'The farmer .* is too long"):
+        scores("Which can fly?", ["A stone", filler])

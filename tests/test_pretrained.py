@@ -62,6 +62,14 @@ def test_a_language_model_reads_the_end_of_a_long_story():
     assert first.scores == second.scores and "only the end" in first.evidence["notes"][0]
 
 
+def test_evaluate_says_how_many_stories_were_cut(cli):
+    rows = [{"story": f"{STORY} " * times, "question": QUESTION, "options": "fox|hen"} for times in (1, 20)]
+    for count, is_cut in {1: False, 2: True}.items():
+        Path("mine.json").write_text(json.dumps(rows[:count]))
+        told = cli("evaluate", "mine.json", "--model", "lm:toy").err
+        assert ("only the end" in told) == ("story in 1 of 2 questions" in told) == is_cut
+
+
 @needs_spacy
 def test_a_tuned_cross_encoder_is_used_by_its_folder(cli):
     record = json.loads(cli("train", "--model", "pretrained", "--json").out)

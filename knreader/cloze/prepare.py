@@ -6,7 +6,7 @@
 __all__ = ['retrieved', 'with_facts', 'provenance', 'ruled_out', 'prepare', 'packed', 'unpacked', 'with_phrases_joined',
            'own_split', 'thinned', 'with_unknown_words', 'planted']
 
-# %% ../../nbs/cloze/02_prepare.ipynb #672bdd8d
+# %% ../../nbs/cloze/02_prepare.ipynb #d444a7ce
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -38,7 +38,7 @@ from knreader.knowledge.retrieval import (
     retrieve,
     rewire,
 )
-from ..knowledge.tables import load_facts, own_facts
+from ..knowledge.tables import FACT_RULES, load_facts, own_facts
 
 # %% ../../nbs/cloze/02_prepare.ipynb #075cdc6c
 def retrieved(questions: PackedQuestions, table: Facts, config: Config, whole: bool = False) -> Split:
@@ -51,7 +51,7 @@ def retrieved(questions: PackedQuestions, table: Facts, config: Config, whole: b
     memory, _, _ = retrieve(questions, facts, config.facts, config.retrieval, own=whole)
     return Split(questions, facts, memory).compact()
 
-# %% ../../nbs/cloze/02_prepare.ipynb #8ab30c75
+# %% ../../nbs/cloze/02_prepare.ipynb #d3fe5bf0
 def with_facts(
     questions: PackedQuestions, table: Path | Facts | None, config: Config, keep: bool = True, whole: bool = False
 ) -> Split:
@@ -65,7 +65,8 @@ def with_facts(
 
     if keep and isinstance(table, Path):
         spoiling = "none" if config.control == "borrowed" else config.control
-        settings = whole, config.source, config.facts, config.retrieval, spoiling
+        rules = FACT_RULES if whole else False  # they are for a user's table; ConceptNet's dump has one form
+        settings = rules, config.source, config.facts, config.retrieval, spoiling
         key = digest(version("simplemma"), checksum(questions.to_arrays()), table, settings)
         arrays = cached("memories", key, make)
     else:
@@ -131,7 +132,7 @@ def ruled_out(config: Config) -> str:
         return f"entities {config.entities} needs training questions that are built from books, not read from a file"
     return ""
 
-# %% ../../nbs/cloze/02_prepare.ipynb #118c2b25
+# %% ../../nbs/cloze/02_prepare.ipynb #420e007e
 _MANY = 1000  # questions; fewer are prepared in seconds
 
 
@@ -148,8 +149,8 @@ def _split(config: Config, name: str, table: Path | None) -> tuple[Split, Sequen
     def make() -> Arrays:
         return own_split(questions, table, config, whole).to_arrays()
 
-    settings = whole, config.source, config.facts, config.retrieval, config.control
-    key = digest(1, version("nltk"), version("simplemma"), own_provenance(config.questions), name, table, settings)
+    settings = FACT_RULES, whole, config.source, config.facts, config.retrieval, config.control
+    key = digest(2, version("nltk"), version("simplemma"), own_provenance(config.questions), name, table, settings)
     arrays = cached("splits", key, make) if len(questions) >= _MANY else make()
     return Split.from_arrays(arrays), [Source("own", ())]
 

@@ -160,7 +160,7 @@ def _packed(story: Sequence[str], question: Sentence, candidates: Iterable[str])
     words = sorted(candidates)  # so that their order says nothing
     return pack_questions([from_tokens([tuple(story)], question, words, words[0])])
 
-# %% ../../nbs/cloze/10_readers.ipynb #a5fc8e4b
+# %% ../../nbs/cloze/10_readers.ipynb #8be07f3e
 PROPOSED = 10
 _WORTH_COMPILING = 5000  # tokens: a shorter story is read in less time than the fast kernel takes to build
 
@@ -179,7 +179,7 @@ class ClozeAnswerer(Answerer):
         return {}
 
     def warnings(self, split: Split, own: bool) -> list[str]:
-        "What a user should know of how it treats these facts."
+        "What a user should know of how it treats these questions and facts."
         return []
 
     def picks(self, split: Split, probabilities: Array) -> Array:

@@ -6,7 +6,7 @@
 __all__ = ['LETTERS', 'MAX_STORY', 'MAX_QUESTION', 'LABELS', 'cells_of', 'answer_file', 'mctest_questions', 'by_story',
            'read_scores', 'Selection', 'read_wikiqa', 'read_snli', 'gold_facts']
 
-# %% ../../nbs/data/06_mctest.ipynb #d5e04c74
+# %% ../../nbs/data/06_mctest.ipynb #e5806e9d
 import csv
 import re
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ import numpy as np
 from ..core.cache import Array
 from ..core.files import InputError, json_values, read_lines, read_text
 from ..core.readers import Question
-from .text import as_seen, plain
+from .text import as_seen, check_length, plain
 
 # %% ../../nbs/data/06_mctest.ipynb #fa1528af
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
@@ -37,7 +37,7 @@ def cells_of(line: str) -> list[str]:
         cells.pop()
     return [cell.strip() for cell in cells]
 
-# %% ../../nbs/data/06_mctest.ipynb #0da79647
+# %% ../../nbs/data/06_mctest.ipynb #87a4e3e7
 LETTERS = "ABCD"
 MAX_STORY, MAX_QUESTION = 100_000, 100  # words; the second is for an option too
 _NEEDS = re.compile(r"(?:(one|multiple)\s*:\s*)?(.*)", re.I | re.S)
@@ -49,11 +49,9 @@ def _questions(place: str, cells: list[str]) -> list[Question]:
         raise InputError(f"{place}: expected a name, notes, a story and five cells a question, not {len(cells)} cells")
     texts = [plain(re.sub(r"\\(newline|tab)", " ", as_seen(cell), flags=re.I)) for cell in cells]
     for column, text in enumerate(texts[2:], 3):
-        limit = MAX_STORY if column == 3 else MAX_QUESTION
         if not text:
             raise InputError(f"{place}: cell {column} is empty")
-        if len(text.split()) > limit:
-            raise InputError(f"{place}: cell {column} is over the limit of {limit:,} words")
+        check_length(text, f"{place}: cell {column}", MAX_STORY if column == 3 else MAX_QUESTION)
         if column % 5 != 4 and _NEEDS.findall(text)[0][0]:
             raise InputError(f"{place}: cell {column} holds a question; are the columns out of order?")
     name, story, questions = texts[0], texts[2], []

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['COLUMNS', 'Columns', 'Parts', 'HOW_TO_NAME', 'READINGS', 'column_key', 'split_named', 'is_empty', 'parts_of',
-           'check_length', 'questions_from_rows']
+           'questions_from_rows']
 
-# %% ../../nbs/data/07_question_rows.ipynb #437cef1b
+# %% ../../nbs/data/07_question_rows.ipynb #b08e8e6a
 import ast
 import math
 import re
@@ -25,7 +25,7 @@ from ..core.settings import refuse_unknown
 from .cbt import MAX_CANDIDATES
 from .mctest import MAX_STORY
 from .sources import SPLITS
-from .text import as_seen, plain, unlabelled
+from .text import as_seen, check_length, plain, unlabelled
 
 # %% ../../nbs/data/07_question_rows.ipynb #a85380e7
 COLUMNS = {
@@ -166,7 +166,7 @@ def _fact(value: Any) -> Fact:
         raise InputError(f"a fact is a sentence, or a subject, a relation and an object, not {cells}")
     return Fact(cells[0], cells[1], cells[2])
 
-# %% ../../nbs/data/07_question_rows.ipynb #c536bbc7
+# %% ../../nbs/data/07_question_rows.ipynb #3a61e1a6
 class _Key(NamedTuple):
     "One question's answer, as it was written."
 
@@ -175,6 +175,7 @@ class _Key(NamedTuple):
     options: list[str]
     labels: list[str]
     is_index: bool  # by the name of its column, or as a number in a row whose options are a list of texts
+    is_label: bool  # in a column such as `label`, which holds an index as a rule, but may hold a text
 
 
 def _folded(text: str) -> str:
@@ -216,10 +217,9 @@ READINGS: dict[str, Callable[[_Key], int | None]] = {
 }
 _MIXED = "text or letter"
 
-# %% ../../nbs/data/07_question_rows.ipynb #7788b1e7
+# %% ../../nbs/data/07_question_rows.ipynb #69952504
 def _looks_like_text(key: _Key) -> bool:
-    all_numbers = all(re.fullmatch(r"[-\d.,]+", text) for text in (key.answer, *key.options))
-    return all_numbers or key.answer.removesuffix(".0") in (option.removesuffix(".0") for option in key.options)
+    return key.answer.removesuffix(".0") in (option.removesuffix(".0") for option in key.options)
 
 
 def _readings(keys: list[_Key], told: str | None) -> dict[str, list[Any]]:
@@ -230,6 +230,8 @@ def _readings(keys: list[_Key], told: str | None) -> dict[str, list[Any]]:
         meant = [told]
     elif all(key.is_index for key in keys) and 0 in (misses["from-0"], misses["from-1"]):
         meant = ["from-0", "from-1"]
+    elif keys[0].is_label and 0 in (misses["from-0"], misses["from-1"]):
+        meant = ["text", "from-0", "from-1"]
     elif all(key.labels for key in keys) and not misses["letter"]:
         meant = ["letter"]
     elif misses["text"] and 2 * sum(map(_looks_like_text, keys)) >= len(keys):
@@ -270,14 +272,8 @@ def _answers(keys: dict[str, list[_Key]], told: str | None, where: str) -> tuple
 def _quoted(names: Iterable[str]) -> str:
     return ", ".join(f"{name[:40]!r}" for name in names)
 
-# %% ../../nbs/data/07_question_rows.ipynb #8508c502
+# %% ../../nbs/data/07_question_rows.ipynb #f4cf9863
 _MOST_WORDS = 1000  # of a question or an option; CBT's longest question has about 200 tokens
-
-
-def check_length(text: str, what: str, limit: int) -> None:
-    "Refuse a text of too many words. One that has no spaces is measured in characters."
-    if len(text) > 100 * limit or len(text.split(maxsplit=limit)) > limit:
-        raise InputError(f"{what} is over the limit of {limit:,} words or {100 * limit:,} characters")
 
 
 def _is_tokenised(text: str) -> bool:
@@ -325,7 +321,7 @@ def _answered(question: Question, right: str | None) -> Question:
     answer = -1 if right is None else options.index(written[question.options.index(right)])
     return replace(question, options=options, answer=answer)
 
-# %% ../../nbs/data/07_question_rows.ipynb #185bd593
+# %% ../../nbs/data/07_question_rows.ipynb #8d03dc7d
 def _key(row: Mapping[str, Any], column: str, parts: Parts, place: str) -> _Key | None:
     value, written = row.get(column), _cell(row, parts, "options")
     options, labels = _options(written)
@@ -344,10 +340,11 @@ def _key(row: Mapping[str, Any], column: str, parts: Parts, place: str) -> _Key 
     labels = labels or [column_key(label).upper() for label in typed]
     is_list = len(own_columns) == 1 and not isinstance(written, str | Mapping)
     by_type = is_list and isinstance(value, Real) and all(isinstance(option, str) for option in written)
-    by_name = column_key(column).endswith(("index", "idx", "label"))
-    return _Key(place, answer, options, labels if any(labels) else [], by_type or by_name)
+    by_name = column_key(column).endswith(("index", "idx"))
+    is_label = column_key(column).endswith("label")
+    return _Key(place, answer, options, labels if any(labels) else [], by_type or by_name, is_label)
 
-# %% ../../nbs/data/07_question_rows.ipynb #1f63d384
+# %% ../../nbs/data/07_question_rows.ipynb #86abe96c
 _LONG = 8  # words, which is a story of two short sentences
 
 
@@ -376,7 +373,8 @@ def _parts_and_rest(rows: Iterable[Mapping[str, Any]], columns: Columns) -> tupl
 
 def _refuse_lost_story(row: Mapping[str, Any], parts: Parts, unused: list[str]) -> None:
     for name in unused:
-        text = str(row.get(name))
+        value = row.get(name)
+        text = max(map(str, value.values()), key=len, default="") if isinstance(value, Mapping) else str(value)
         is_long = len(text.split()) >= _LONG or len(text) > 25 * _LONG
         if is_long and name != "fact1" and ("story" not in parts or column_key(name) in COLUMNS["story"]):
             advice = f'give --column story="{name}", or --column story= if it is no story'
@@ -390,7 +388,7 @@ def _at(place: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
 
-# %% ../../nbs/data/07_question_rows.ipynb #30ff1e6b
+# %% ../../nbs/data/07_question_rows.ipynb #a93718c5
 def questions_from_rows(
     rows: Iterable[tuple[str, Any]],  # each after its place
     where: str,  # names them all, for messages
@@ -418,6 +416,11 @@ def questions_from_rows(
             for column in parts.get("answer", []):
                 if key := _key(row, column, parts, place):
                     keys.setdefault(column, []).append(key)
+    for column in [name for name in parts.get("answer", []) if name in keys][1:]:
+        if all(read(key) is None for key in keys[column] for read in READINGS.values()):  # a `label` such as easy
+            del keys[column]
+            parts["answer"].remove(column)
+            unused.append(column)
     reading, right = _answers(keys, answers, where) if keys else ("", {})
 
     told = [f"{part} in {_quoted(own)}" for part, own in parts.items()]

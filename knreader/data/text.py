@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Sentence', 'BLANK', 'WRAPPED_AT_HYPHEN', 'ABBREVIATIONS', 'BRACKETS', 'SPELLING', 'STOP_WORDS', 'NO_VECTORS', 'plain',
-           'as_seen', 'books_in', 'without_licence', 'without_notes', 'tokenize', 'uncased', 'split_sentences',
-           'sentences', 'written', 'unlabelled', 'remember_lemmas', 'lemma', 'is_stop_word', 'other_numbers', 'Vectors',
-           'read_vectors', 'load_vectors']
+           'check_length', 'as_seen', 'books_in', 'without_licence', 'without_notes', 'tokenize', 'uncased',
+           'split_sentences', 'sentences', 'written', 'unlabelled', 'remember_lemmas', 'lemma', 'is_stop_word',
+           'other_numbers', 'Vectors', 'read_vectors', 'load_vectors']
 
 # %% ../../nbs/data/01_text.ipynb #62cec288
 import re
@@ -36,6 +36,12 @@ _PLAIN = str.maketrans(
 def plain(text: str) -> str:
     "Text with straight quotes, ASCII dashes and single spaces."
     return " ".join(unicodedata.normalize("NFC", text).translate(_PLAIN).split())
+
+# %% ../../nbs/data/01_text.ipynb #20f00cc5
+def check_length(text: str, what: str, limit: int) -> None:
+    "Refuse a text of too many words. One that has no spaces is measured in characters."
+    if len(text) > 100 * limit or len(text.split(maxsplit=limit)) > limit:
+        raise InputError(f"{what} is over the limit of {limit:,} words or {100 * limit:,} characters")
 
 # %% ../../nbs/data/01_text.ipynb #79264025
 _UNSEEN = re.compile(

@@ -6,7 +6,7 @@
 __all__ = ['Span', 'Removals', 'tidy', 'typed_tokens', 'spans_of', 'shaded', 'typed_cloze', 'best_of', 'taken_away', 'Voter',
            'Tally']
 
-# %% ../../nbs/knowledge/06_effects.ipynb #2a7ecf1a
+# %% ../../nbs/knowledge/06_effects.ipynb #cc521651
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -20,16 +20,25 @@ from ..core.cache import Array
 from ..core.files import InputError
 from ..core.readers import Effect, Evidence, Fact, Question, pick
 from ..data.mctest import MAX_QUESTION
-from ..data.text import BLANK, BRACKETS, WRAPPED_AT_HYPHEN, Sentence, as_seen, plain, tokenize, uncased
+from knreader.data.text import (
+    BLANK,
+    BRACKETS,
+    WRAPPED_AT_HYPHEN,
+    Sentence,
+    as_seen,
+    check_length,
+    plain,
+    tokenize,
+    uncased,
+)
 from .facts import fact_parts
 from .retrieval import grouped, joined, phrase_token, phrases_among
 from .search import typed_question
 
-# %% ../../nbs/knowledge/06_effects.ipynb #b67cd81e
+# %% ../../nbs/knowledge/06_effects.ipynb #c7f3860e
 def tidy(text: str, what: str, limit: int = MAX_QUESTION) -> str:
     "Printable text on one line, with at least one word and at most `limit`."
-    if len(text) > 100 * limit or len(text.split(maxsplit=limit)) > limit:
-        raise InputError(f"{what} is over the limit of {limit:,} words or {100 * limit:,} characters")
+    check_length(text, what, limit)
     text = WRAPPED_AT_HYPHEN.sub("", as_seen(text))
     text = " ".join("".join(filter(str.isprintable, plain(text))).split())
     if not any(map(str.isalnum, text)):

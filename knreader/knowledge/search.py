@@ -6,7 +6,7 @@
 __all__ = ['PER_OPTION', 'typed_question', 'typed_candidates', 'facts_for', 'facts_about', 'content', 'words_of', 'held_by',
            'options_in', 'facts_for_options', 'pasted', 'Retriever', 'nearest']
 
-# %% ../../nbs/knowledge/05_search.ipynb #a7fcf555
+# %% ../../nbs/knowledge/05_search.ipynb #a7ee5678
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -26,7 +26,7 @@ from ..data.text import BLANK, Sentence, is_stop_word, lemma, other_numbers, pla
 from .english import in_english, names_in
 from .facts import Facts, fact_parts, select
 from .retrieval import Index, joined, phrase_token, phrases_among, retrieve
-from .tables import WORTH_CACHING, own_facts, stored_facts, with_notes_said
+from .tables import FACT_RULES, WORTH_CACHING, own_facts, stored_facts, with_notes_said
 
 if TYPE_CHECKING:
     import torch
@@ -67,7 +67,7 @@ def facts_for(story: str, question: str, candidates: str, facts: Facts, size: in
         if row >= 0
     ]
 
-# %% ../../nbs/knowledge/05_search.ipynb #062fb233
+# %% ../../nbs/knowledge/05_search.ipynb #e884f1bf
 def _identity(table: Path | Facts) -> str | None:
     "What a table is known by in the cache, or None if it is too small to be worth it."
     if isinstance(table, Facts):
@@ -87,7 +87,7 @@ def facts_about(words: Iterable[str], table: Path | Facts, source: str = "all", 
         facts = select(Facts.from_arrays(stored), source)
         return stored | facts.to_arrays() | Index(facts).holdings()
 
-    key = digest(4, version("simplemma"), identity, source, whole)  # 4 is the version of the stored index
+    key = digest(4, FACT_RULES, version("simplemma"), identity, source, whole)  # 4 is the version of the stored index
     arrays = cached("shelves", key, indexed) if identity else indexed()
     wanted = {part for word in words for part in lemma(word).split("_")}
     wanted |= {form for word in wanted for form in other_numbers(word)}

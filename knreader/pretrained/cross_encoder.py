@@ -6,7 +6,7 @@
 __all__ = ['MOST_WORDS', 'premise_rows', 'pairs_of', 'Tuned', 'bitfit', 'fine_tune', 'save_tuned', 'load_tuned', 'prompt_for',
            'WholeStoryReader', 'product_of']
 
-# %% ../../nbs/pretrained/02_cross_encoder.ipynb #475d118b
+# %% ../../nbs/pretrained/02_cross_encoder.ipynb #d5fd05a4
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,8 +21,8 @@ from torch import Tensor, nn
 
 from ..core.cache import Array, Arrays, checksum
 from ..core.checkpoints import load_weights, open_checkpoint, weights_of, write_checkpoint
-from ..core.files import InputError, counted
-from ..core.hub import Pairs, Pretrained, in_batches, load_model
+from ..core.files import InputError, counted, say
+from ..core.hub import Pairs, Pretrained, in_batches, is_read_whole, load_model
 from ..core.readers import Answerer, Cases, Reader, Run, Scores, add_reader, defaults
 from ..data.sources import Source
 from ..data.text import written
@@ -166,7 +166,7 @@ class WholeStoryReader:
         found: Array = logits[self.letters[: len(parsed.options)]].log_softmax(0).cpu().numpy()
         return found
 
-# %% ../../nbs/pretrained/02_cross_encoder.ipynb #8d501486
+# %% ../../nbs/pretrained/02_cross_encoder.ipynb #1e0b81ee
 def _times(probabilities: Array, log_odds: Array) -> Array:
     product: Array = softmax(log_odds + np.log(probabilities.clip(min=1e-30)))
     return product
@@ -180,6 +180,8 @@ def product_of(small: Reads, tuned: Tuned, device: torch.device) -> Reads:
     def reads(questions: Sequence[ParsedQuestion]) -> list[Arrays]:
         readings = small(questions)
         pairs = list(map(pairs_of, questions, readings))
+        if cut := sum(not is_read_whole(tuned.encoder.tokenizer, *pair) for own in pairs for pair in own):
+            say(f"Warning: the cross-encoder has no room for the end of {cut:,} statements, where the option may be.")
         for reading, own, odds in zip(readings, pairs, tuned.read(pairs), strict=True):
             reading |= {"small": reading["answers"], "odds": odds, "answers": _times(reading["answers"], odds)}
             reading |= {"premise": np.array([premise for premise, _ in own], object), "entailed": expit(odds)}

@@ -79,7 +79,7 @@ class Prompt(NamedTuple):
     facts: int  # how many of the memory's facts found room
     whole: bool  # whether all of the story did
 
-# %% ../../nbs/pretrained/01_language.ipynb #b6fafca0
+# %% ../../nbs/pretrained/01_language.ipynb #f1aa5ab2
 class LanguageReader(ClozeAnswerer):
     "A language model as a cloze reader."
 
@@ -136,10 +136,13 @@ class LanguageReader(ClozeAnswerer):
         "It has no attention to rank its facts by, and each reading is slow, so we only take them all away at once."
         prompt, bare = self.prompt(split, 0), Split.bare(split.questions)
         facts = [split.facts[row] for row in split.memory[0] if row >= 0][: prompt.facts]
-        found = taken_away(facts, scores, lambda _: [self.scores(bare, 0)], tried=0)
-        cut_off = f"Warning: the model has room for {self.room:,} tokens, so it read only the end of the story."
-        found["notes"] = [] if prompt.whole else [cut_off]
-        return found
+        return taken_away(facts, scores, lambda _: [self.scores(bare, 0)], tried=0)
+
+    def warnings(self, split: Split, own: bool) -> list[str]:
+        cut = sum(not self.prompt(split, row).whole for row in range(len(split)))
+        which = f" in {cut:,} of {len(split):,} questions" if len(split) > 1 else ""
+        note = f"Warning: the model has room for {self.room:,} tokens, so it read only the end of the story{which}."
+        return [note] if cut else []
 
 
 add_reader(Reader("lm", "cloze", load=lambda name, device: LanguageReader(name or LANGUAGE_MODEL, device)))

@@ -7,9 +7,10 @@ __all__ = ['MAX_BOOK', 'OPEN_BOOK', 'SHIPPED', 'OpenBookConfig', 'configure_open
            'claims_of', 'with_borrowed_facts', 'Adapter', 'with_adapters', 'choice_loss', 'steps_of', 'rate_share',
            'tune', 'load_adapters', 'split_questions', 'split_options', 'OpenBookAnswerer']
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #dbf65fce
+# %% ../../nbs/pretrained/03_open_book.ipynb #d2552bb6
 import math
 import time
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 from ..core.cache import Array, digest
 from ..core.checkpoints import restore_state, save_state
 from ..core.files import InputError, bar, say
-from ..core.hub import Pairs, fingerprint, load_model
+from ..core.hub import MAX_TOKENS, Pairs, fingerprint, is_read_whole, load_model
 from knreader.core.readers import (
     BLANKS,
     Answerer,
@@ -97,7 +98,7 @@ def configure_open_book(preset: str = "auto", **settings: Any) -> OpenBookConfig
         return replace(config, kb="", control="none", facts=OpenBookConfig.facts, retriever=str(usual))
     return config
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #df848ff7
+# %% ../../nbs/pretrained/03_open_book.ipynb #a4bdead3
 def statement_of(question: str, option: str) -> str:
     "The option in the question's blank, or else after the question."
     filled, blanks = BLANKS.subn(lambda _: option, question, count=1)
@@ -111,6 +112,7 @@ class Claim:
     statement: str
     facts: tuple[str, ...] = ()  # the nearest first
     story: tuple[str, ...] = ()  # some of its sentences, in their order
+    option: tuple[int, int] = (0, 0)  # its start and its end in the statement
 
     @property
     def pair(self) -> tuple[str, str]:
@@ -118,8 +120,37 @@ class Claim:
         return " ".join(self.facts + self.story), self.statement
 
 
-def _pairs(questions: Iterable[Iterable[Claim]]) -> list[Pairs]:
-    return [[claim.pair for claim in claims] for claims in questions]
+def _bare_claim(question: str, option: str) -> Claim:
+    start = blank.start() if (blank := BLANKS.search(question)) else len(question) + 1
+    return Claim(statement_of(question, option), option=(start, start + len(option)))
+
+# %% ../../nbs/pretrained/03_open_book.ipynb #309119cc
+def _fitted(claim: Claim, tokenizer: Any, *premise: str) -> str:
+    "As much of a statement as a model has room for, alone or after a premise."
+    start, end = claim.option
+
+    def within(reach: int) -> str:
+        return claim.statement[max(0, start - reach) : end + reach]
+
+    def is_too_long(reach: int) -> bool:
+        return not is_read_whole(tokenizer, *premise, within(reach))
+
+    if not is_too_long(len(claim.statement)):
+        return claim.statement
+    if is_too_long(0):
+        raise InputError(f"the option {within(0)[:40]!r} is too long: with its facts, it has {MAX_TOKENS} tokens' room")
+    return within(bisect_left(range(len(claim.statement)), True, key=is_too_long) - 1)
+
+
+def _pairs(tuned: Tuned, questions: Iterable[Sequence[Claim]]) -> list[Pairs]:
+    pairs: list[Pairs] = []
+    cut = 0
+    for claims in questions:
+        pairs.append([(one.pair[0], _fitted(one, tuned.encoder.tokenizer, one.pair[0])) for one in claims])
+        cut += pairs[-1] != [one.pair for one in claims]
+    if cut:
+        say(f"Warning: in {cut:,} of {len(pairs):,} questions, there is room only for the words nearest to the option.")
+    return pairs
 
 # %% ../../nbs/pretrained/03_open_book.ipynb #eb1ef5eb
 MAX_BOOK = 100_000  # facts
@@ -132,21 +163,22 @@ def read_book(path: Path | Facts) -> dict[str, Fact]:
         raise InputError(f"{path}: {len(facts):,} facts are over the limit of {MAX_BOOK:,} for retrieval by meaning")
     return {in_english(facts[row]): facts[row] for row in range(len(facts))}
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #91e3eb15
+# %% ../../nbs/pretrained/03_open_book.ipynb #4037f001
 def claims_of(
     retriever: Retriever, book: list[str], count: int, questions: Sequence[Question], remember: bool = False
 ) -> list[list[Claim]]:
     "The options of each question, with `count` facts each. A run has its questions' vectors remembered."
     book_vectors = retriever.remembered(book) if book else retriever.embed([])
-    texts = [[statement_of(one.question, option) for option in one.options] for one in questions]
-    embedded = (retriever.remembered if remember else retriever.embed)([text for own in texts for text in own])
+    bare = [[_bare_claim(one.question, option) for option in one.options] for one in questions]
+    texts = [_fitted(claim, retriever.tokenizer) for own in bare for claim in own]
+    embedded = (retriever.remembered if remember else retriever.embed)(texts)
 
     @lru_cache(1)  # a story's questions come together
     def sentences_of(story: str) -> tuple[list[str], Array]:
         found = [text[:1].upper() + text[1:] for text in map(written, sentences(story))]
         return found, retriever.embed(found)
 
-    def claims(question: Question, statements: list[str], vectors: Array) -> list[Claim]:
+    def claims(question: Question, options: list[Claim], vectors: Array) -> list[Claim]:
         rows = np.unique(nearest(vectors, book_vectors, count))
         found = [book[row] for row in rows]
         own = [fact for fact in dict.fromkeys(map(in_english, own_facts(question))) if fact not in found]
@@ -154,9 +186,9 @@ def claims_of(
         facts = [tuple((own + found)[row] for row in best) for best in nearest(vectors, fact_vectors, count)]
         story, story_vectors = sentences_of(question.story)
         read = [tuple(story[row] for row in sorted(best)) for best in nearest(vectors, story_vectors, count)]
-        return list(map(Claim, statements, facts, read))
+        return [replace(one, facts=facts[n], story=read[n]) for n, one in enumerate(options)]
 
-    return list(map(claims, questions, texts, np.split(embedded, np.cumsum(list(map(len, texts)))[:-1])))
+    return list(map(claims, questions, bare, np.split(embedded, np.cumsum(list(map(len, bare)))[:-1])))
 
 # %% ../../nbs/pretrained/03_open_book.ipynb #8baaf075
 def with_borrowed_facts(questions: Sequence[Sequence[Claim]], seed: int) -> list[list[Claim]]:
@@ -302,7 +334,7 @@ def split_questions(config: OpenBookConfig, split: str) -> list[Question]:
         return own_splits(config.questions)[split]
     return read_questions(split_source(split, config.data).paths[0])
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #93590b3b
+# %% ../../nbs/pretrained/03_open_book.ipynb #b48b4869
 def _gold(config: OpenBookConfig, split: str) -> list[str]:
     [path] = gold_source(split, config.data).paths
     facts = gold_facts(path)
@@ -318,7 +350,7 @@ def split_options(config: OpenBookConfig, split: str, device: torch.device) -> l
     questions = split_questions(config, split)
     if config.knowledge == "gold":
         told = zip(questions, _gold(config, split), strict=True)
-        return [[Claim(statement_of(one.question, option), (fact,)) for option in one.options] for one, fact in told]
+        return [[replace(_bare_claim(one.question, text), facts=(fact,)) for text in one.options] for one, fact in told]
     if config.knowledge == "none":
         questions, book = [replace(one, facts=()) for one in questions], {}
     else:
@@ -326,7 +358,7 @@ def split_options(config: OpenBookConfig, split: str, device: torch.device) -> l
     found = claims_of(Retriever(config.retriever, device), list(book), config.facts, questions, remember=True)
     return with_borrowed_facts(found, config.seed) if config.control == "borrowed" else found
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #b1c84413
+# %% ../../nbs/pretrained/03_open_book.ipynb #bcdf3eb2
 def _train(run: Run) -> None:
     if run.config.knowledge == "gold":
         tuned = load_adapters(run.prerequisite(replace(run.config, knowledge="retrieved")), run.device)
@@ -334,12 +366,15 @@ def _train(run: Run) -> None:
         tuned = with_adapters(run.config, run.device)
         if run.config.epochs:
             answers = [question.answer for question in split_questions(run.config, "train")]
-            run.training = tune(tuned, _pairs(split_options(run.config, "train", run.device)), answers, run.resume)
+            run.training = tune(
+                tuned, _pairs(tuned, split_options(run.config, "train", run.device)), answers, run.resume
+            )
     save_tuned(run.checkpoint, replace(tuned, kind=run.kind))
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #1cf07513
+# %% ../../nbs/pretrained/03_open_book.ipynb #d501dbcb
 def _predict(run: Run, split: str) -> list[tuple[Question, Prediction]]:
-    log_odds = load_adapters(run.checkpoint, run.device).read(_pairs(split_options(run.config, split, run.device)))
+    tuned = load_adapters(run.checkpoint, run.device)
+    log_odds = tuned.read(_pairs(tuned, split_options(run.config, split, run.device)))
     each = zip(split_questions(run.config, split), log_odds, strict=True)
     return [(question, predicted(question, softmax(row))) for question, row in each]
 
@@ -362,7 +397,7 @@ def _score(run: Run, split: str) -> tuple[Scores, Cases]:
 
 OPEN_BOOK = Study("openbook", OpenBookConfig, configure_open_book, _provenance, _train, _score, "stories", _predict)
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #2c5ed746
+# %% ../../nbs/pretrained/03_open_book.ipynb #1a3e588d
 SHIPPED = WEIGHTS / "open-book.safetensors"
 
 
@@ -382,7 +417,7 @@ class OpenBookAnswerer(Answerer):
         if not kb and not any(one.facts or one.story for one in questions):
             say("There are no facts and no story, so the model answers from what it knows. Give facts with --kb.")
         claims = claims_of(self.retriever, list(read_book(kb)) if kb else [], self.count, questions)
-        return list(map(predicted, questions, map(softmax, self.tuned.read(_pairs(claims)))))
+        return list(map(predicted, questions, map(softmax, self.tuned.read(_pairs(self.tuned, claims)))))
 
     def explain(self, question: Question, kb: Path | Facts | None = None) -> tuple[dict[str, float], Evidence]:
         book = read_book(kb) if kb else {}
@@ -396,7 +431,7 @@ class OpenBookAnswerer(Answerer):
         def read_without(removals: Removals) -> list[Array]:
             readings = [_without(claims, [facts[n] for n in removal]) for removal in removals]
             unread = list(dict.fromkeys(claim for reading in readings for claim in reading if claim not in log_odds))
-            log_odds.update(zip(unread, self.tuned.read(_pairs([unread]))[0].tolist(), strict=True))
+            log_odds.update(zip(unread, self.tuned.read(_pairs(self.tuned, [unread]))[0].tolist(), strict=True))
             return [softmax(np.array([log_odds[claim] for claim in reading])) for reading in readings]
 
         [probabilities] = read_without([[]])
