@@ -55,7 +55,7 @@ VARIANTS = [
 ORDINARY = Condition("AS Reader, not normalised", "CN", BASELINE["CN"].settings, against=KNOWING, seeds=5)
 CONDITIONS = (PLAIN, WEIGHTED, EMPTY, FALSE_FACTS, KNOWING, ORDINARY, *VARIANTS)
 
-# %% ../../nbs/exp_gain.ipynb #3558b1c4
+# %% ../../nbs/exp_gain.ipynb #d220881b
 PAPER_GAIN = 67.64 - 64.80
 CLAIMS = (
     Claim("The KnReader beats the AS Reader", KNOWING, (PLAIN,), PAPER_GAIN, published=True),
@@ -91,7 +91,9 @@ def gain_table(results: Results) -> Table:
 def walk_plot(results: Results) -> Plot:
     "The points that each step adds, and their sum."
     frame = results.gains([WEIGHTED, FALSE_FACTS, KNOWING, replace(KNOWING, against=PLAIN)])
-    frame["Step"] = ["The weights", "+ the extra terms, with false facts", "+ the facts' content", "All three"]
+    steps = ["The weights", "The extra terms, with false facts", "The facts' content", "All three"]
+    points = [f"\n{gain:+z.1f} on test" if gain else "" for gain in frame["Test gain"]]
+    frame["Step"] = [step + words for step, words in zip(steps, points, strict=True)]
     frame["Paper valid"] = [None, None, None, 71.85 - 68.20]
     frame["Paper test"] = [None, None, None, PAPER_GAIN]
     figure = estimates_figure(
