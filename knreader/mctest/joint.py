@@ -6,7 +6,7 @@
 __all__ = ['SHIPPED', 'Network', 'support', 'Calibration', 'Reading', 'Joint', 'by_question', 'with_outputs', 'batch_of', 'read',
            'Saved', 'save_networks', 'load_networks']
 
-# %% ../../nbs/mctest/06_joint.ipynb #6cb0b85a
+# %% ../../nbs/mctest/06_joint.ipynb #d50a4c06
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
@@ -19,13 +19,14 @@ from torch import Tensor, nn
 
 from ..core.cache import Array, Arrays
 from ..core.checkpoints import as_arrays, load_weights, open_checkpoint, weights_of, write_checkpoint
+from ..kernels.attention import matmul
 from .baselines import ABSENT, ChoiceConfig, stacked, stored_choice
 from .entailment import Entailment
 from .features import WINDOWS, ParsedQuestion, columns_for
 from .selector import Pool, Ranker, in_parts
 from .statements import is_negated
 
-# %% ../../nbs/mctest/06_joint.ipynb #77daa33c
+# %% ../../nbs/mctest/06_joint.ipynb #7e2dab9e
 def support(
     selection: Tensor,  # (questions, sentences)
     beta: Tensor,  # (questions, sentences, options), as are the next two
@@ -33,7 +34,8 @@ def support(
     rte: Tensor,
 ) -> Tensor:  # (questions, options)
     "How far the story supports each statement, from 0 to 1."
-    return torch.einsum("qs,qso->qo", selection, beta * linguistic + (1 - beta) * rte)
+    mixture = beta * linguistic + (1 - beta) * rte
+    return matmul(selection[:, None], mixture)[:, 0]  # the sum over the sentences
 
 # %% ../../nbs/mctest/06_joint.ipynb #35bea8d7
 class Calibration(nn.Module):

@@ -7,7 +7,7 @@ __all__ = ['SPARE', 'Asked', 'Batch', 'Padded', 'Texts', 'vocabulary', 'Matcher'
            'load_candidates', 'with_types', 'sentence_runs', 'Pool', 'in_parts', 'shuffled', 'fit', 'ranking_scores',
            'overlap_scores', 'train_teacher']
 
-# %% ../../nbs/mctest/04_selector.ipynb #a8ac6db2
+# %% ../../nbs/mctest/04_selector.ipynb #43530a50
 import math
 import time
 import zlib
@@ -27,6 +27,7 @@ from ..core.files import InputError, counted
 from ..data.books import spacy_model
 from ..data.mctest import read_wikiqa
 from ..data.text import SPELLING, Sentence, Vectors
+from ..kernels.attention import matmul
 from .baselines import ABSENT, ChoiceConfig, as_sentence, is_content, root, roots, stacked
 from .features import ParsedQuestion, parser_key
 
@@ -84,7 +85,7 @@ def vocabulary(texts: Iterable[Sentence], vectors: Vectors) -> list[str]:
     known = set(vectors.words)
     return sorted(word for word, count in counts.items() if count >= 3 or word in known)
 
-# %% ../../nbs/mctest/04_selector.ipynb #67c40680
+# %% ../../nbs/mctest/04_selector.ipynb #e4d06261
 _FLAG = 3.0  # a raised flag is about as long as a word's vector
 _SHRINK = 0.2  # chosen on the validation questions, out of 0, 0.2, 0.5 and 1
 
@@ -135,9 +136,9 @@ class Matcher(nn.Module):
         ends = (first.keys[i] != 0).sum(1) - 1
         last = self._read(first, second[j], i)[torch.arange(len(i), device=i.device), ends]  # o_q
         states = self._read(second, first[i], j)  # h_t
-        fits = torch.einsum("pth,ph->pt", states, self.attention(last))
+        fits = matmul(states, self.attention(last)[..., None])[..., 0]
         weights = fits.masked_fill(second.keys[j] == 0, -torch.inf).softmax(-1)  # s_t
-        return last, torch.einsum("pt,pth->ph", weights, states)  # o_s
+        return last, matmul(weights[:, None], states)[:, 0]  # o_s
 
 # %% ../../nbs/mctest/04_selector.ipynb #cd3a6cc3
 def gesd(x: Tensor, y: Tensor) -> Tensor:
