@@ -8,12 +8,12 @@ __all__ = ['BLANKS', 'Provenance', 'Cases', 'BUILT_IN', 'MAX_STRENGTH', 'with_pl
            'add_reader', 'reader_names', 'reader_named', 'study_for', 'settings_for', 'defaults', 'configure_any',
            'locate', 'load_reader']
 
-# %% ../../nbs/core/05_readers.ipynb #28081ca5
+# %% ../../nbs/core/05_readers.ipynb #6eeedb13
 import math
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from importlib import import_module
 from numbers import Real
@@ -70,12 +70,13 @@ class Question:
         "Whether it is a cloze question."
         return bool(BLANKS.search(self.question))
 
-# %% ../../nbs/core/05_readers.ipynb #7b190b1b
+# %% ../../nbs/core/05_readers.ipynb #a1b0da3b
 class Prediction(NamedTuple):
     "A reader's reply to one question."
 
     option: int
     probabilities: Array  # of each option, in the question's order
+    facts: tuple[Fact, ...] = ()  # those that it read
 
 
 def pick(scores: Array, options: Sequence[str]) -> int:
@@ -84,11 +85,11 @@ def pick(scores: Array, options: Sequence[str]) -> int:
     return min(tied, key=lambda n: (options[n].lower(), options[n]))
 
 
-def predicted(question: Question, probabilities: Array) -> Prediction:
+def predicted(question: Question, probabilities: Array, facts: Iterable[Fact] = ()) -> Prediction:
     "The reply that the options' probabilities come to."
-    return Prediction(pick(probabilities, question.options), probabilities)
+    return Prediction(pick(probabilities, question.options), probabilities, tuple(facts))
 
-# %% ../../nbs/core/05_readers.ipynb #37e71b1c
+# %% ../../nbs/core/05_readers.ipynb #01cd72e5
 class Effect(TypedDict):
     "What happens without a fact, or without them all."
 
@@ -106,6 +107,10 @@ class Evidence(TypedDict, total=False):
     attention: list[dict[str, Any]]  # the `start`, `end` and `weight` of places in the story
     facts: list[dict[str, Any]]  # each with its share of the `attention`, and the effect if it is `removed`
     no_facts: Effect | None
+    # Where the facts and the story are read as text:
+    read: list[dict[str, Any]]  # the `start` and `end` of each part of the story that was read
+    unused_facts: int  # how many of those that were given were not read
+    unsupported: bool  # whether nothing in the story or the facts bears on the question
     # Where facts vote, each of them and each passage has `votes`, which add to the story's log-odds.
     strength: float
     story_scores: dict[str, float]
@@ -200,13 +205,13 @@ class Study:
     lacking: Callable[[Any], str] = lambda config: ""  # why the data at hand rules out a run, if it does
     measure: str = "accuracy"  # what the mean of its scores is called
 
-# %% ../../nbs/core/05_readers.ipynb #8a11b911
+# %% ../../nbs/core/05_readers.ipynb #d00a4104
 @dataclass(frozen=True)
 class Reader:
     "One entry of the registry."
 
     name: str
-    asks: Literal["cloze", "choice"]  # the kind of question that it answers
+    asks: Literal["cloze", "choice", "any"]  # the kind of question that it answers
     study: Study | None = None
     load: Callable[[str, "torch.device"], Answerer] | None = None  # from a checkpoint's path, or "" for the shipped one
     network: Any = None  # the class that its study trains
