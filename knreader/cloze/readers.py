@@ -160,7 +160,7 @@ def _packed(story: Sequence[str], question: Sentence, candidates: Iterable[str])
     words = sorted(candidates)  # so that their order says nothing
     return pack_questions([from_tokens([tuple(story)], question, words, words[0])])
 
-# %% ../../nbs/cloze/10_readers.ipynb #8be07f3e
+# %% ../../nbs/cloze/10_readers.ipynb #8a4591da
 PROPOSED = 10
 _WORTH_COMPILING = 5000  # tokens: a shorter story is read in less time than the fast kernel takes to build
 
@@ -226,8 +226,10 @@ class ClozeAnswerer(Answerer):
         for warning in self.warnings(split, own):
             say(warning)
         probabilities = self.probabilities(split, own)
-        replies = zip(questions, self.picks(split, probabilities), probabilities, strict=True)
-        return [Prediction(int(column), row[: len(question.options)]) for question, column, row in replies]
+        facts = list(split.facts)
+        read = (tuple(facts[row] for row in memory if row >= 0) for memory in split.memory.tolist())
+        replies = zip(questions, self.picks(split, probabilities), probabilities, read, strict=True)
+        return [Prediction(int(column), row[: len(one.options)], used) for one, column, row, used in replies]
 
     def explain(self, question: Question, kb: Path | Facts | None = None) -> tuple[dict[str, float], Evidence]:
         table, own, notes = self.table(kb), kb is not None, []

@@ -263,7 +263,7 @@ def _looks(reply: Reply, shown: Question) -> Evidence:
     statements = [{"option": option} | one for option, one in zip(shown.options, reply.statements, strict=True)]
     return {"attention": attention, "sentence": shown.story[best["start"] : best["end"]], "statements": statements}
 
-# %% ../../nbs/votes/04_options.ipynb #4231f542
+# %% ../../nbs/votes/04_options.ipynb #924ffee8
 @dataclass
 class ChoiceAnswerer(Answerer):
     "A reader of multiple-choice questions."
@@ -282,7 +282,7 @@ class ChoiceAnswerer(Answerer):
             for n in counted(range(len(rows)), "Counting votes", len(rows), "questions"):
                 if kb or each[n]:
                     rows[n] = tally(as_prose(questions[n]), rows[n], each[n], self.strength).probabilities()
-        return list(map(predicted, questions, rows))
+        return list(map(predicted, questions, rows, each))
 
     def explain(self, question: Question, kb: Path | Facts | None = None) -> tuple[dict[str, float], Evidence]:
         [facts] = facts_for_options([question], kb)
