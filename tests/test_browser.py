@@ -12,23 +12,37 @@ import nbformat
 import pytest
 from conftest import ROOT
 from selenium.common.exceptions import StaleElementReferenceException, WebDriverException
-from selenium.webdriver import Firefox, FirefoxOptions, FirefoxService, Keys
+from selenium.webdriver import Chrome, ChromeOptions, ChromeService, Firefox, FirefoxOptions, FirefoxService, Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 from knreader.api import ask
 
-pytestmark = pytest.mark.skipif(not shutil.which("geckodriver"), reason="needs Firefox and geckodriver")
 STORY = "The dog lay by the gate. A hen sat in the barn. A fox ran past the dog."
 FACTS = ["hen, CapableOf, lay eggs", "A fox does not lay eggs."]
 
 
-@pytest.fixture(scope="module")
-def browser():
+def chromium(driver):
+    options = ChromeOptions()
+    options.add_argument("--headless")
+    options.add_argument("--no-sandbox")  # without which it refuses to run as root, as in a container
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")  # so that it can't call home
+    return Chrome(options, ChromeService(driver))
+
+
+def firefox(driver):
     options = FirefoxOptions()
     options.add_argument("-headless")
     options.binary_location = os.environ.get("FIREFOX", "")
-    options.set_preference("network.dns.disabled", True)  # so that it can't call home
-    with Firefox(options, FirefoxService(shutil.which("geckodriver"))) as opened:
+    options.set_preference("network.dns.disabled", True)
+    return Firefox(options, FirefoxService(driver))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromedriver, geckodriver = shutil.which("chromedriver"), shutil.which("geckodriver")
+    if not (chromedriver or geckodriver):
+        pytest.skip("needs Chromium and chromedriver, or Firefox and geckodriver")
+    with chromium(chromedriver) if chromedriver else firefox(geckodriver) as opened:
         opened.set_window_size(1280, 1400)
         yield opened
 

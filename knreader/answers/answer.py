@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Grid', 'as_html', 'Earlier', 'Answer']
 
-# %% ../../nbs/answers/01_answer.ipynb #e43f33e8
+# %% ../../nbs/answers/01_answer.ipynb #4beb5d59
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -17,21 +18,48 @@ from ..core.files import write_text
 from ..core.readers import Effect, Evidence
 from ..knowledge.facts import fact_line
 
-# %% ../../nbs/answers/01_answer.ipynb #a18f89e1
-Grid = tuple[str, list[list[str]]]  # a caption, and rows of text under a header
+# %% ../../nbs/answers/01_answer.ipynb #d32177f1
+_TIE = 0.9  # of the answer's probability, so between two options 52% against 48% is a tie
 
 
 def _ranked(answer: str, scores: dict[str, float]) -> list[str]:
     return sorted(scores, key=lambda option: (option != answer, -scores[option]))
 
 
-def _moved(effect: Effect, answer: str) -> str:
-    points = f"{100 * effect['change']:+z.1f} points"
-    return points if effect["answer"] == answer else f"{points}, and the answer becomes {effect['answer']}"
+def _some(names: Sequence[str], most: int) -> list[str]:
+    return [*names[:most], f"{len(names) - most:,} more"] if len(names) > most else list(names)
+
+
+def _doubt(answer: str, scores: dict[str, float], evidence: Evidence) -> str:
+    "What follows the answer in the headline."
+    doubts = []
+    if rivals := [one for one in _ranked(answer, scores)[1:] if scores[one] >= _TIE * scores[answer]]:
+        doubts.append(f"it is a tie with {' and '.join(_some(rivals, 2))}")
+    if evidence.get("unsupported"):
+        doubts.append("it is only a guess: nothing in the story or the facts bears on the question")
+    return f", but {', and '.join(doubts)}" if doubts else ""
+
+# %% ../../nbs/answers/01_answer.ipynb #a4a9e57d
+Grid = tuple[str, list[list[str]]]  # a caption, and any rows of text
+
+
+def _without(effect: Effect, answer: str, scores: dict[str, float]) -> str:
+    "The answer once a fact is taken away, and what the first answer gets then."
+    share = f"{scores[answer] + effect['change']:z.1%}"
+    if effect["answer"] == answer:
+        return f"still {answer}" + (f" ({share})" if len(scores) > 1 else "")
+    return effect["answer"] + (f" ({answer} gets {share})" if len(scores) > 1 else "")
 
 
 def _listed(votes: dict[str, float]) -> str:
     return ", ".join(f"{option} {vote:+z.1f}" for option, vote in votes.items()) or "none"
+
+
+def _weight(fact: dict[str, Any]) -> str:
+    "What the reader itself makes of a fact, if it has votes or attention."
+    if "votes" in fact:
+        return f"vote: {_listed(fact['votes'])}"
+    return "" if fact["attention"] is None else f"attention: {fact['attention']:.1%}"
 
 
 def _score_grid(answer: str, scores: dict[str, float], evidence: Evidence) -> Grid:
@@ -43,27 +71,30 @@ def _score_grid(answer: str, scores: dict[str, float], evidence: Evidence) -> Gr
         from_passages = sum(passage["votes"].get(option, 0) for passage in evidence["passages"])
         from_facts = sum(fact["votes"].get(option, 0) for fact in evidence["facts"])
         row += [f"{evidence['story_scores'][option] + from_passages:+z.1f}", f"{from_facts:+z.1f}"]
-    return "Scores, and the log-odds that add up to them", [["Answer", "Probability", "Story", "Facts"], *rows]
+    caption = f"Scores, and the log-odds that add up to them, with facts at a strength of {evidence['strength']:.3g}"
+    return caption, [["Answer", "Probability", "Story", "Facts"], *rows]
 
 
-def _fact_grids(answer: str, evidence: Evidence) -> list[Grid]:
-    tried = [fact for fact in evidence["facts"] if fact["removed"]]
-    if not (tried and evidence["no_facts"]):
-        return []
-    caption, everything = "The facts", f"All {len(evidence['facts'])}"
-    columns = []  # between the fact and its effect
-    if "strength" in evidence:
-        caption = f"The facts' votes, at a strength of {evidence['strength']:.3g}"
-        columns.append(["Vote", *(_listed(fact["votes"]) for fact in tried), ""])
-    elif tried[0]["attention"] is not None:
-        caption, everything = "The facts with most attention", f"{everything} in the memory"
-        columns.append(["Attention", *(f"{fact['attention']:.1%}" for fact in tried), "100.0%"])
-    names = ["Fact", *map(fact_line, tried), everything]
-    effects = [*(fact["removed"] for fact in tried), evidence["no_facts"]]
-    moves = [f"Without it, P({answer}) moves by", *(_moved(effect, answer) for effect in effects)]
-    return [(caption, [list(row) for row in zip(names, *columns, moves, strict=True)])]
+def _fact_rows(evidence: Evidence) -> list[tuple[str, str, Effect]]:
+    "The text, weight and effect of each fact that was taken away, and of them all."
+    facts = evidence["facts"]
+    rows = [(fact_line(fact), _weight(fact), fact["removed"]) for fact in facts if fact["removed"]]
+    if len(facts) > 1 and evidence["no_facts"]:
+        rows.append((f"All {len(facts)} together", "", evidence["no_facts"]))
+    return rows
 
-# %% ../../nbs/answers/01_answer.ipynb #3993fb11
+
+def _unused(evidence: Evidence) -> str:
+    count, other = evidence.get("unused_facts", 0), "other " if evidence["facts"] else ""
+    return f"{count:,} {other}{'fact was' if count == 1 else 'facts were'} not used." if count else ""
+
+
+def _parts_read(evidence: Evidence) -> list[str]:
+    "The parts of the story that were read, unless that was all of it."
+    parts = [evidence["story"][part["start"] : part["end"]] for part in evidence.get("read", [])]
+    return parts if len(" ".join(parts).split()) < len(evidence["story"].split()) else []
+
+# %% ../../nbs/answers/01_answer.ipynb #ea51d383
 _WORTH_SHOWING = 0.2  # a smaller vote moves no probability by more than five points
 
 
@@ -85,17 +116,12 @@ def _statement_grids(statements: list[dict[str, Any]], sentence: str | None) -> 
 
 
 def _detail_grids(answer: str, scores: dict[str, float], evidence: Evidence) -> list[Grid]:
-    facts, grids = evidence["facts"], list[Grid]()
-    if evidence["no_facts"] and not any(fact["removed"] for fact in facts):
-        caption = f"Without the facts in its prompt, P({answer}) moves by {_moved(evidence['no_facts'], answer)}"
-        grids.append((caption, [["Fact"], *([fact_line(fact)] for fact in facts)]))
     telling = [
         [passage["text"], _listed(passage["votes"])]
         for passage in evidence.get("passages", [])
         if any(abs(vote) >= _WORTH_SHOWING for vote in passage["votes"].values())
     ]
-    if telling:
-        grids.append(("Passages that count toward the story", [["Passage", "Vote"], *telling[:3]]))
+    grids = [("Passages that count toward the story", [["Passage", "Vote"], *telling[:3]])] if telling else []
     ranked = _ranked(answer, scores)
     statements = sorted(evidence.get("statements", []), key=lambda one: ranked.index(one["option"]))
     return grids + _statement_grids(statements, evidence.get("sentence"))
@@ -105,10 +131,29 @@ def _as_lines(caption: str, rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join([caption, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
 
-# %% ../../nbs/answers/01_answer.ipynb #aa6376f6
+
+def _as_text(answer: str, scores: dict[str, float], evidence: Evidence) -> str:
+    grids: list[Grid] = [(f"Answer: {answer}{_doubt(answer, scores, evidence)} (by {evidence['model']})", [])]
+    if len(scores) > 1:
+        grids.append(_score_grid(answer, scores, evidence))
+    if rows := [[line, _without(effect, answer, scores), weight] for line, weight, effect in _fact_rows(evidence)]:
+        grids.append(("The facts that were read", [["Fact", "Without it, the answer is", ""], *rows]))
+    if unused := _unused(evidence):
+        grids.append((unused, []))
+    if parts := _parts_read(evidence):
+        lines = [
+            [line] for part in parts for line in textwrap.wrap(part, 100, initial_indent="… ", subsequent_indent="  ")
+        ]
+        grids.append(("The story is long, so only these parts were read", lines))
+    elif evidence.get("read") and evidence["story"]:
+        grids.append(("The whole story was read.", []))
+    return "\n\n".join(_as_lines(*grid) for grid in grids + _detail_grids(answer, scores, evidence))
+
+# %% ../../nbs/answers/01_answer.ipynb #b002f916
 def as_html(text: object) -> str:
     "Text that a browser and JupyterLab will leave alone."
-    return escape(str(text)).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+    escaped = escape(str(text)).replace("\n", "<br>")
+    return escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
 
 
 @cache
@@ -121,30 +166,16 @@ def _templates() -> Any:
 
     loader = PackageLoader("knreader")
     templates = Environment(loader=loader, autoescape=True, finalize=printed, trim_blocks=True, lstrip_blocks=True)
-    templates.globals |= {"fact_line": fact_line, "percent": "{:z.1%}".format}
+    templates.globals |= {"percent": "{:z.1%}".format, "without": _without, "some": _some}
     return templates
 
-# %% ../../nbs/answers/01_answer.ipynb #d3188215
-_SMALLEST_VOTE, _SMALLEST_PUSH = 2, 10  # that fill a bar, in log-odds and in points
-
-
-def _pushes(evidence: Evidence) -> dict[str, Any]:
-    "Each fact with its pushes, by whom they are on, and the scale. An empty name stands for the answer."
-    voting = "strength" in evidence
-    pushes = [
-        (fact, (fact["votes"] or {"": 0.0}) if voting else {"": -100 * fact["removed"]["change"]})
-        for fact in evidence["facts"]
-        if fact["removed"]
-    ]
-    sizes = [abs(size) for _, own in pushes for size in own.values()]
-    return {"pushes": pushes, "voting": voting, "largest": max([_SMALLEST_VOTE if voting else _SMALLEST_PUSH, *sizes])}
-
-# %% ../../nbs/answers/01_answer.ipynb #bfa42a7c
+# %% ../../nbs/answers/01_answer.ipynb #43953daa
 class Earlier(NamedTuple):
     "What an answer is set against."
 
     scores: Mapping[str, float]
-    facts: Sequence[str]  # each as `fact_line` writes it
+    new: Sequence[str] = ()  # facts, as `fact_line` writes them
+    gone: Sequence[str] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -156,21 +187,18 @@ class Answer:
     evidence: Evidence
 
     def __repr__(self) -> str:
-        grids = [_score_grid(self.answer, self.scores, self.evidence), *_fact_grids(self.answer, self.evidence)]
-        grids += _detail_grids(self.answer, self.scores, self.evidence)
-        return "\n\n".join([f"Answer: {self.answer} (by {self.evidence['model']})", *(_as_lines(*g) for g in grids)])
+        return _as_text(self.answer, self.scores, self.evidence)
 
     def _repr_html_(self) -> str:
         return self.html()
 
     def html(self, earlier: Earlier | None = None, template: str = "answer.html") -> str:
         "The answer as a piece of HTML, perhaps set against an earlier one."
-        facts = list(map(fact_line, self.evidence["facts"]))
-        earlier = earlier or Earlier({}, facts)
-        values = {**self.evidence, **_pushes(self.evidence), "answer": self.answer, "scores": self.scores}
-        values["ranked"] = _ranked(self.answer, self.scores)
-        values["details"] = _detail_grids(self.answer, self.scores, self.evidence)
-        values |= {"earlier": earlier, "gone": [line for line in earlier.facts if line not in facts]}
+        answer, scores, evidence = self.answer, self.scores, self.evidence
+        values = {**evidence, "answer": answer, "scores": scores, "earlier": earlier or Earlier({})}
+        values |= {"ranked": _ranked(answer, scores), "doubt": _doubt(answer, scores, evidence)}
+        values |= {"fact_rows": _fact_rows(evidence), "unused": _unused(evidence), "parts": _parts_read(evidence)}
+        values["details"] = _detail_grids(answer, scores, evidence)
         return str(_templates().get_template(template).render(values)).strip()
 
     def save(self, path: str | Path) -> None:

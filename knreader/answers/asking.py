@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_OPTIONS', 'cautions', 'given_facts', 'ask']
 
-# %% ../../nbs/answers/02_asking.ipynb #59709599
+# %% ../../nbs/answers/02_asking.ipynb #6ef300e6
 import os
 import re
 from collections import Counter
@@ -21,7 +21,7 @@ from ..core.settings import pick_device
 from ..data.mctest import MAX_STORY
 from ..data.sources import at_hand, fact_source
 from ..data.text import as_seen, uncased, unlabelled, without_licence, without_notes
-from ..knowledge.effects import best_of, tidy, typed_cloze, typed_tokens
+from ..knowledge.effects import best_of, restore_capitals, text_of, tidy, typed_cloze, typed_tokens
 from ..knowledge.facts import Facts, collect
 from ..knowledge.search import typed_candidates
 from ..knowledge.tables import fact_table
@@ -47,14 +47,14 @@ def _texts(given: Iterable[object], name: str) -> list[str]:
             raise InputError(f"each of the {name} must be a text, not {item!r:.40}")
     return list(map(str, items))
 
-# %% ../../nbs/answers/02_asking.ipynb #ac74356a
+# %% ../../nbs/answers/02_asking.ipynb #bfe3958d
 def _story(given: str | Path | None, is_needed: bool) -> str:
     if isinstance(given, str) and os.path.isfile(given):
         raise InputError(f"{given} is the name of a file; to read the story from it, pass Path({given!r})")
     text = read_text(Path(given).expanduser()) if isinstance(given, os.PathLike) else given or ""
     if not (is_needed or text.strip()):
         return ""
-    return tidy(without_notes(without_licence(as_seen(text))), "the story", MAX_STORY)
+    return tidy(without_notes(without_licence(as_seen(text))), "the story", MAX_STORY, paragraphs=True)
 
 # %% ../../nbs/answers/02_asking.ipynb #6fd8f6a2
 MAX_OPTIONS = 26
@@ -129,7 +129,7 @@ def _restore_names(facts: list[dict[str, Any]], *texts: str) -> None:
         if not fact["relation"]:
             fact["subject"] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), fact["subject"])
 
-# %% ../../nbs/answers/02_asking.ipynb #43f1fb9f
+# %% ../../nbs/answers/02_asking.ipynb #dc170c62
 def ask(
     story: str | Path | None,  # the text itself, or the Path of a file; options with facts need none
     question: str,  # with a blank, unless there are options
@@ -167,6 +167,7 @@ def ask(
     if labels:
         answer = Answer(**_relabelled(vars(answer), labels))
     _restore_names(answer.evidence["facts"], story, question, *answer.scores)
+    restore_capitals(answer.evidence["facts"], text_of(kb))
     for note in notes:
         say(note)
     return answer

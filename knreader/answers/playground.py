@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['playground']
 
-# %% ../../nbs/answers/04_playground.ipynb #349a8e6b
+# %% ../../nbs/answers/04_playground.ipynb #720336d1
 import math
 import time
 from contextlib import redirect_stderr
@@ -17,10 +17,12 @@ import ipywidgets as widgets
 from .answer import Answer, Earlier, as_html
 from .asking import ask
 from ..core.files import InputError, notebook_shell
-from ..core.readers import BLANKS
-from ..knowledge.facts import fact_line
+from ..core.readers import BLANKS, with_plain_blank
+from ..knowledge.effects import restore_capitals
+from ..knowledge.facts import fact_line, fact_parts
+from ..knowledge.tables import typed_facts
 
-# %% ../../nbs/answers/04_playground.ipynb #2ae77ea7
+# %% ../../nbs/answers/04_playground.ipynb #3e477c55
 class _Boxes(NamedTuple):
     story: str
     question: str
@@ -29,31 +31,39 @@ class _Boxes(NamedTuple):
     facts: str
 
 
-def _lines(text: str) -> list[str]:
-    return [line for line in text.splitlines() if line.strip()]
+def _answer(boxes: _Boxes) -> tuple[Answer, list[str]]:
+    "The answer, and a line for each fact that was given."
+    kb, notes = typed_facts(boxes.facts)
+    options, candidates = [line for line in boxes.options.splitlines() if line.strip()], boxes.candidates.strip()
+    has_blank = bool(BLANKS.search(with_plain_blank(boxes.question)))
+    if candidates and not has_blank:
+        candidates = ""
+        notes.append("The question has no blank, so the candidates are not used.")
+    elif candidates and options:
+        options = []
+        notes.append(
+            "This fills the blank from the candidates. To choose among the options, empty the candidates' box."
+        )
+    elif has_blank and options:
+        notes.append("This chooses among the options. To fill the blank with a word of the story, empty their box.")
+    found = ask(boxes.story, boxes.question, candidates or None, options=options or None, kb=kb)
+    found.evidence["notes"] += notes
+    given = list(map(fact_parts, kb))
+    restore_capitals([*given, *found.evidence["facts"]], boxes.facts)
+    return found, list(map(fact_line, given))
 
 
-def _answer(boxes: _Boxes) -> Answer:
-    options, candidates = _lines(boxes.options), boxes.candidates.strip()
-    kb = boxes.facts.splitlines() if boxes.facts.strip() else []
-    has_blank = bool(BLANKS.search(boxes.question))
-    if options and not (has_blank and candidates):
-        found = ask(boxes.story, boxes.question, options=options, kb=kb)
-        note = "This chooses among the options. To fill the blank with a word of the story, empty their box."
-    else:
-        found = ask(boxes.story, boxes.question, candidates or None, kb=kb)
-        note = "This fills the blank from the candidates. To choose among the options, empty the candidates' box."
-    if options and has_blank:
-        found.evidence["notes"].append(note)
-    return found
+def _not_among(lines: list[str], others: list[str]) -> list[str]:
+    known = {line.lower() for line in others}
+    return [line for line in lines if line.lower() not in known]
 
-# %% ../../nbs/answers/04_playground.ipynb #30ed4aff
+# %% ../../nbs/answers/04_playground.ipynb #50056240
 _ON_THE_HEELS = 1.0  # seconds: long for a message, and short for a person to edit a box and leave it
 _FIELDS = [
-    ("Story", 6, "Any story in English; options with facts need none"),
-    ("Question", 1, "A sentence with ___ in it, or a question with options"),
-    ("Candidates", 1, "Words of the story, between commas; proposed if you leave this empty"),
-    ("Options", 3, "One a line, for multiple choice"),
+    ("Story", 6, "Any story in English; or none, to ask about the facts alone"),
+    ("Question", 1, "A question, or a sentence with ___ in it"),
+    ("Candidates", 2, "For a blank: words of the story, between commas or one a line; or leave this empty"),
+    ("Options", 3, "One a line, for multiple choice; or leave this empty"),
     ("Facts", 4, "One a line: a sentence, or subject, relation, object"),
 ]
 
@@ -70,8 +80,8 @@ class _Form:
         button, self.result = widgets.Button(description="Ask", button_style="primary"), widgets.HTML()
         self.view = widgets.VBox([*self.boxes, button, self.result])
         self.asked: _Boxes | None = None
-        self.earlier: Earlier | None = None
-        self.problem: _Boxes | None = None  # of the last answer, without its facts
+        self.scores: dict[str, float] = {}  # of the last answer
+        self.facts: list[str] | None = None  # that were given for it
         self.clicked = -math.inf
         button.on_click(self.on_click)
         for box in self.boxes:
@@ -96,17 +106,13 @@ class _Form:
     def reply(self, typed: _Boxes) -> str:
         try:
             with redirect_stderr(StringIO()):
-                found = _answer(typed)
+                found, facts = _answer(typed)
         except InputError as error:
             return f'<p role="alert"><b>{as_html(error)}</b></p>'
-        facts = [fact_line(fact) for fact in found.evidence["facts"]]
-        earlier = self.earlier if self.earlier and self.earlier.scores.keys() & found.scores.keys() else None
-        problem = typed._replace(facts="")
-        if earlier and problem != self.problem:  # another question retrieves other facts, and those are no edit
-            earlier = earlier._replace(facts=facts)
-        page = found.html(earlier)
-        self.earlier, self.problem = Earlier(found.scores, facts), problem
-        return page
+        before = facts if self.facts is None else self.facts
+        earlier = Earlier(self.scores, new=_not_among(facts, before), gone=_not_among(before, facts))
+        self.scores, self.facts = found.scores if len(found.scores) > 1 else {}, facts
+        return found.html(earlier)
 
 # %% ../../nbs/answers/04_playground.ipynb #13e2d941
 _OPEN: dict[_Boxes, _Form] = {}

@@ -31,7 +31,7 @@ from .tables import FACT_RULES, WORTH_CACHING, own_facts, stored_facts, with_not
 if TYPE_CHECKING:
     import torch
 
-# %% ../../nbs/knowledge/05_search.ipynb #e3314b84
+# %% ../../nbs/knowledge/05_search.ipynb #89b7fa69
 def typed_question(text: str) -> Sentence:
     "The tokens of a question, with its blank written as in CBT."
     if not (tokens := tokenize(BLANKS.sub(f" {BLANK} ", text))):
@@ -41,7 +41,7 @@ def typed_question(text: str) -> Sentence:
 
 def typed_candidates(text: str | Iterable[str]) -> tuple[str, ...]:
     "The words of a list such as `hen, fox`."
-    parts = re.split("[,;|]", text) if isinstance(text, str) else text
+    parts = re.split("[,;|\n]", text) if isinstance(text, str) else text
     words = tuple(word for part in parts if (word := plain(part).strip(" \"'()[].")))
     if not 1 <= len(words) <= MAX_CANDIDATES:
         raise InputError(f"give from 1 to {MAX_CANDIDATES} candidates between commas, not {len(words)}")

@@ -222,12 +222,14 @@ def recased(question: Question) -> Question:
         options=tuple(capitalised(option, names) for option in question.options),
     )
 
-# %% ../../nbs/votes/04_options.ipynb #96177e3b
+# %% ../../nbs/votes/04_options.ipynb #f2a41d82
 MOST_TRIED = 15  # facts, each of which costs a reading; four options and the question bring no more
 
 
 def _with_facts(question: Question, facts: Sequence[Fact]) -> Question:
-    return replace(question, story=tidy(pasted(question, facts).story, "the story", MAX_STORY)) if facts else question
+    if not facts:
+        return question
+    return replace(question, story=tidy(pasted(question, facts).story, "the story", MAX_STORY, paragraphs=True))
 
 
 def _beyond_votes(options: Sequence[str]) -> list[str]:
