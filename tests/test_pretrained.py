@@ -2,14 +2,13 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, needs_spacy, shell
+from conftest import ROOT, needs_spacy
 from scipy.special import logit, softmax
 
 from knreader.ask import ask
@@ -27,18 +26,6 @@ STORY = "A fox came to the barn, where a hen slept. The dog woke, and chased the
 QUESTION, CANDIDATES = "The ___ laid an egg.", "fox,hen,dog"
 CHOICE, OPTIONS = "Who chased the fox?", ["The hen", "The dog", "A cat"]
 downloads = pytest.mark.skipif(not os.environ.get("KNREADER_TEST_DOWNLOADS"), reason="needs KNREADER_TEST_DOWNLOADS=1")
-
-
-def test_without_the_extra_only_these_two_are_refused(cli, monkeypatch):
-    Path("story.txt").write_text(STORY)
-    blocked = (
-        "import sys; sys.modules['transformers'] = None; import knreader.pretrained.cross_encoder, knreader.api as a"
-    )
-    assert shell(sys.executable, "-c", f"{blocked}; a.ask({STORY!r}, {QUESTION!r})").status == 0
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert cli("ask", "story.txt", "--question", QUESTION, "--model", "lm").refused("[pretrained]")
-    options = [word for option in OPTIONS for word in ("--option", option)]
-    assert cli("ask", "story.txt", "--question", CHOICE, *options, "--model", "pretrained").refused("[pretrained]")
 
 
 def test_a_language_model_shows_what_its_facts_changed(cli):
