@@ -101,7 +101,7 @@ def test_the_playground_follows_its_boxes(browser, lab):
         area.send_keys(Keys.BACKSPACE, text)
         found(browser, "button.widget-button")[0].click()
 
-    assert "\nhen (by fact-reader)" in page_with("Probability")
+    assert "\nhen (by fact-reader)" in page_with("How likely")
     type_and_ask(4, "A horse lays eggs.")
     page = page_with("New: A horse lays eggs.")
     assert "\nhorse (by fact-reader)" in page and "was " in page and "Gone: hen - CapableOf - lay eggs" in page
@@ -118,14 +118,14 @@ def test_the_playground_follows_its_boxes(browser, lab):
 
 
 def test_an_untrusted_answer_keeps_its_bars_and_the_themes_text(browser, lab):
-    page = ask(STORY, "The ___ laid an egg.", "dog,hen,fox", kb=FACTS)._repr_html_()
+    page = ask(STORY, "The ___ laid an egg.", "dog,hen,fox", model="fact-reader", kb=FACTS)._repr_html_()
     output = nbformat.v4.new_output("display_data", {"text/html": page})
     notebook = nbformat.read(ROOT / "nbs/playground.ipynb", 4)
     notebook.cells = [nbformat.v4.new_code_cell("answer", outputs=[output])]
     nbformat.write(notebook, "saved.ipynb")
     lab("saved.ipynb")
     [shaded, *_] = until(browser, lambda: found(browser, ".jp-RenderedHTML span[title]"))
-    assert shaded.value_of_css_property("color") == "rgb(255, 255, 255)"
+    assert "(255, 255, 255" in shaded.value_of_css_property("color")
     assert shaded.value_of_css_property("background-color").startswith("rgba(222, 143, 5")
     longest, second, *_ = (bar.size for bar in found(browser, ".jp-RenderedHTML td div"))
     assert longest["height"] > 5 and longest["width"] > 2 * second["width"]

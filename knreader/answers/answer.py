@@ -39,16 +39,14 @@ def _doubt(answer: str, scores: dict[str, float], evidence: Evidence) -> str:
         doubts.append("it is only a guess: nothing in the story or the facts bears on the question")
     return f", but {', and '.join(doubts)}" if doubts else ""
 
-# %% ../../nbs/answers/01_answer.ipynb #a4a9e57d
+# %% ../../nbs/answers/01_answer.ipynb #271c7ffa
 Grid = tuple[str, list[list[str]]]  # a caption, and any rows of text
 
 
-def _without(effect: Effect, answer: str, scores: dict[str, float]) -> str:
+def _without(effect: Effect, answer: str, scores: dict[str, float]) -> tuple[str, str]:
     "The answer once a fact is taken away, and what the first answer gets then."
-    share = f"{scores[answer] + effect['change']:z.1%}"
-    if effect["answer"] == answer:
-        return f"still {answer}" + (f" ({share})" if len(scores) > 1 else "")
-    return effect["answer"] + (f" ({answer} gets {share})" if len(scores) > 1 else "")
+    then = f"still {answer}" if effect["answer"] == answer else effect["answer"]
+    return then, f"{answer} gets {scores[answer] + effect['change']:z.1%}" if len(scores) > 1 else ""
 
 
 def _listed(votes: dict[str, float]) -> str:
@@ -94,7 +92,7 @@ def _parts_read(evidence: Evidence) -> list[str]:
     parts = [evidence["story"][part["start"] : part["end"]] for part in evidence.get("read", [])]
     return parts if len(" ".join(parts).split()) < len(evidence["story"].split()) else []
 
-# %% ../../nbs/answers/01_answer.ipynb #ea51d383
+# %% ../../nbs/answers/01_answer.ipynb #abe432a0
 _WORTH_SHOWING = 0.2  # a smaller vote moves no probability by more than five points
 
 
@@ -136,8 +134,8 @@ def _as_text(answer: str, scores: dict[str, float], evidence: Evidence) -> str:
     grids: list[Grid] = [(f"Answer: {answer}{_doubt(answer, scores, evidence)} (by {evidence['model']})", [])]
     if len(scores) > 1:
         grids.append(_score_grid(answer, scores, evidence))
-    if rows := [[line, _without(effect, answer, scores), weight] for line, weight, effect in _fact_rows(evidence)]:
-        grids.append(("The facts that were read", [["Fact", "Without it, the answer is", ""], *rows]))
+    if rows := [[line, *_without(effect, answer, scores), weight] for line, weight, effect in _fact_rows(evidence)]:
+        grids.append(("The facts that were read, and the answer without each", [["Fact", "Without it", "", ""], *rows]))
     if unused := _unused(evidence):
         grids.append((unused, []))
     if parts := _parts_read(evidence):
