@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
-           'notebooks', 'train', 'runs', 'evaluate', 'sweep', 'report', 'bench', 'pack']
+           'notebooks', 'train', 'runs', 'evaluate', 'ablate', 'sweep', 'report', 'bench', 'pack']
 
 # %% ../nbs/cli.ipynb #c59c6698
 import errno
@@ -68,7 +68,7 @@ class _Command(click.Command):
 class _Group(click.Group):
     command_class = _Command
 
-# %% ../nbs/cli.ipynb #c8482d48
+# %% ../nbs/cli.ipynb #42224e0f
 FILE = click.Path(path_type=Path, readable=False)  # our own readers say what is wrong with a file
 
 
@@ -121,8 +121,8 @@ _MODELS = """For a blank: fact-reader, as-reader, knreader, frequency or lm. For
 window-distance, pretrained or open-book. Or a run's path."""
 _device = click.option("--device", type=_one_of("auto", "cpu", "cuda"), default="auto", help="Where to compute.")
 _answers = click.option("--answers", type=_one_of(*READINGS), help="How to read the answers of a file of questions.")
-_COLUMN = """Which column of the questions plays a part: question, options, story, answer, id, facts or split.
-Several go between commas, and a file with no header takes their numbers."""
+_COLUMN = """Which column of the questions plays a part: question, options, story, answer, id, facts, gold_fact
+or split. Several go between commas, and a file with no header takes their numbers."""
 _column = click.option("--column", "columns", metavar="PART=NAME", multiple=True, callback=_columns, help=_COLUMN)
 
 # %% ../nbs/cli.ipynb #51ddb1c6
@@ -326,7 +326,7 @@ def runs(published: bool) -> Output:
     rows = json.loads(found.to_json(orient="records", double_precision=15))
     return {"runs": rows}, table if rows else "No run has finished here."
 
-# %% ../nbs/cli.ipynb #6d0c6536
+# %% ../nbs/cli.ipynb #c7334d52
 @knreader.command()
 @click.argument("file", type=FILE)
 @click.option("--model", required=True, help=_MODELS)
@@ -342,15 +342,40 @@ def evaluate(file: Path, **how: Any) -> Output:
     found = evaluate_file(file, **how)
     if found["accuracy"] is None:
         return found, "\n".join(f"{row['id']}\t{row['prediction']}" for row in found["rows"])
-    answered = sum(row["answer"] is not None for row in found["rows"])
-    low, high = found["interval"]
-    accuracy = f"Accuracy {found['accuracy']:.2%} on {answered:,} questions."
-    return found, f"{accuracy} Its 95% interval is {low:.1%} to {high:.1%}."
+    return found, found.summary()
 
-# %% ../nbs/cli.ipynb #6752d92c
+# %% ../nbs/cli.ipynb #13a5d256
+_scheduler = click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine.")
+
+
+@knreader.command()
+@click.argument("file", type=FILE)
+@click.option(
+    "--kb", type=FILE, help="The facts to test, as triples or sentences, unless the questions have their own."
+)
+@click.option("--model", "models", multiple=True, help=f"{_MODELS} Give it once for each reader.")
+@click.option("--by", metavar="COLUMN", help="Also score each value of this column of the questions.")
+@click.option("-o", "--output", type=FILE, help="The folder of the report; runs/ablation by default.")
+@_fact_strength
+@_answers
+@_column
+@_device
+@_scheduler
+@click.option("--workers", type=click.IntRange(1), help="Ask in this many processes.")
+def ablate(file: Path, output: Path | None, **how: Any) -> Output:
+    "Do these facts help? Answer the questions of a file with no facts, with the facts, and with a control."
+    from knreader.answers.ablation import ablate as ablate_file
+    from knreader.answers.findings import check_folder
+
+    check_folder(folder := output or project_root() / "runs" / "ablation")
+    found = ablate_file(file, **how)
+    page = found.save(folder)
+    return found.summary() | {"report": str(page)}, f"{found!r}\n\nThe report is {page}"
+
+# %% ../nbs/cli.ipynb #3c4d8a5b
 @knreader.command()
 @click.argument("plan")
-@click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to use in place of this machine's cores.")
+@_scheduler
 @click.option("--workers", type=click.IntRange(1), help="Runs at a time on this machine; one a core by default.")
 @click.option("--publish", is_flag=True, help="Skip the runs in results/, and add new ones to it.")
 @_device

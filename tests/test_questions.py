@@ -93,6 +93,7 @@ def test_the_content_decides_and_not_the_name(cli, form):
     Path("questions.tsv").write_bytes(SAVED[form])
     Path("questions.ans").write_text("A\n")
     found = json.loads(cli("evaluate", "questions.tsv", "--model", "frequency", "--json").out)
+    assert [(row.pop("question"), row.pop("facts")) for row in found["rows"]] == [(row["question"], []) for row in ROWS]
     assert found["rows"] == [
         {"id": "a", "prediction": "hen", "answer": "hen", "scores": {"fox": 1 / 3, "hen": 2 / 3}},
         {"id": "b", "prediction": "owl", "answer": "dog", "scores": {"owl": 0.5, "cat": 0.25, "dog": 0.25}},

@@ -76,7 +76,7 @@ def test_a_shipped_plan_does_seed_1_of_everything_first(preset):
 
 
 def test_two_local_clusters_do_not_vie_for_a_port(recwarn):
-    with sweeps._connect(None, 1) as one, sweeps._connect(None, 1) as other:
+    with sweeps.connect(None, 1) as one, sweeps.connect(None, 1) as other:
         servers = [client.cluster.scheduler.http_server for client in (one, other)]
         assert all(server.address == "127.0.0.1" and server.port != 8787 for server in servers)
     assert not [warning for warning in recwarn if "in use" in str(warning.message)]

@@ -29,7 +29,7 @@ from .settings import Settings, checked_value, extended, refuse_unknown, setting
 if TYPE_CHECKING:
     import torch
 
-# %% ../../nbs/core/05_readers.ipynb #68eb8632
+# %% ../../nbs/core/05_readers.ipynb #ecc6d5d4
 BLANKS = re.compile(r"_{2,}|\[mask\]|(?<![^\W_])x{5}(?![^\W_])", re.I)  # CBT writes XXXXX
 _LONE_UNDERSCORE = re.compile(r"(?<![\w.,;:!?])_(?!\w)")  # and not the end of _some italics!_
 
@@ -64,6 +64,8 @@ class Question:
     source: str = ""  # the name of the book or the story that it was made from
     position: int = 0  # of its sentence in that book
     needs: str = ""  # whether it takes `one` sentence of the story or `multiple`, if the file says
+    gold: tuple[Fact, ...] = ()  # the facts that it was written from, which only an oracle is shown
+    other: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the user's own columns
 
     @property
     def has_blank(self) -> bool:

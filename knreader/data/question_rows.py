@@ -27,7 +27,7 @@ from .mctest import MAX_STORY
 from .sources import SPLITS
 from .text import as_seen, check_length, plain, unlabelled
 
-# %% ../../nbs/data/07_question_rows.ipynb #a85380e7
+# %% ../../nbs/data/07_question_rows.ipynb #bf9007f5
 COLUMNS = {
     "question": ("question", "questionstem", "stem", "query", "prompt"),
     "options": ("options", "choices", "candidates", "endings", "alternatives"),
@@ -38,6 +38,7 @@ COLUMNS = {
     ),
     "id": ("id", "questionid", "qid", "exampleid", "idx"),
     "facts": ("facts", "knowledge", "fact"),
+    "gold_fact": ("goldfact", "goldfacts", "fact1"),  # the last is OpenBookQA's
     "split": ("split",),
 }
 _ONE_OPTION = re.compile(r"(?:option|choice|candidate|answer|ending)(\d+|[a-z])")
@@ -100,7 +101,7 @@ def parts_of(names: Sequence[str], columns: Columns) -> Parts:
     parts["options"] = parts["options"] or _option_columns(names)
     return {part: own for part, own in (parts | chosen).items() if own}
 
-# %% ../../nbs/data/07_question_rows.ipynb #052849da
+# %% ../../nbs/data/07_question_rows.ipynb #fb66aa61
 def _text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():  # pandas makes floats of a column of numbers with gaps
         return str(int(value))
@@ -165,6 +166,10 @@ def _fact(value: Any) -> Fact:
     if len(cells) != 3 or not all(cells):
         raise InputError(f"a fact is a sentence, or a subject, a relation and an object, not {cells}")
     return Fact(cells[0], cells[1], cells[2])
+
+
+def _facts(value: Any) -> tuple[Fact, ...]:
+    return tuple(_fact(one) for one in _listed(value) if not is_empty(one))
 
 # %% ../../nbs/data/07_question_rows.ipynb #3a61e1a6
 class _Key(NamedTuple):
@@ -272,7 +277,7 @@ def _answers(keys: dict[str, list[_Key]], told: str | None, where: str) -> tuple
 def _quoted(names: Iterable[str]) -> str:
     return ", ".join(f"{name[:40]!r}" for name in names)
 
-# %% ../../nbs/data/07_question_rows.ipynb #f4cf9863
+# %% ../../nbs/data/07_question_rows.ipynb #0b31a6ac
 _MOST_WORDS = 1000  # of a question or an option; CBT's longest question has about 200 tokens
 
 
@@ -296,7 +301,7 @@ def _question(row: Mapping[str, Any], parts: Parts, number: int) -> Question:
     story = _cell(row, parts, "story")
     lines = (_literal(story) or story.splitlines()) if isinstance(story, str) else _listed(story)
     story = "\n".join(filter(None, (_text(line) for line in lines if not is_empty(line))))
-    facts = tuple(_fact(one) for one in _listed(_cell(row, parts, "facts", [])) if not is_empty(one))
+    facts, gold = (_facts(_cell(row, parts, part, [])) for part in ("facts", "gold_fact"))
     given, split = _cell(row, parts, "id", number), _cell(row, parts, "split")
     given = int(given) if isinstance(given, float) and given.is_integer() else given  # as in `_text`
 
@@ -310,7 +315,7 @@ def _question(row: Mapping[str, Any], parts: Parts, number: int) -> Question:
     if split and not split_named(split):
         raise InputError(f"the split must be train, valid or test, not {split!r}")
     asked = Question(given if type(given) is int else str(given), story, question, tuple(options), facts=facts)
-    return replace(asked, tokenised=_is_tokenised(f"{story} {question}"), split=split_named(split))
+    return replace(asked, gold=gold, tokenised=_is_tokenised(f"{story} {question}"), split=split_named(split))
 
 
 def _answered(question: Question, right: str | None) -> Question:
@@ -344,7 +349,7 @@ def _key(row: Mapping[str, Any], column: str, parts: Parts, place: str) -> _Key 
     is_label = column_key(column).endswith("label")
     return _Key(place, answer, options, labels if any(labels) else [], by_type or by_name, is_label)
 
-# %% ../../nbs/data/07_question_rows.ipynb #86abe96c
+# %% ../../nbs/data/07_question_rows.ipynb #6d798ce5
 _LONG = 8  # words, which is a story of two short sentences
 
 
@@ -376,7 +381,7 @@ def _refuse_lost_story(row: Mapping[str, Any], parts: Parts, unused: list[str]) 
         value = row.get(name)
         text = max(map(str, value.values()), key=len, default="") if isinstance(value, Mapping) else str(value)
         is_long = len(text.split()) >= _LONG or len(text) > 25 * _LONG
-        if is_long and name != "fact1" and ("story" not in parts or column_key(name) in COLUMNS["story"]):
+        if is_long and ("story" not in parts or column_key(name) in COLUMNS["story"]):
             advice = f'give --column story="{name}", or --column story= if it is no story'
             raise InputError(f"there is no story, and the long text in {name!r} is not used; {advice}")
 
@@ -388,7 +393,7 @@ def _at(place: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
 
-# %% ../../nbs/data/07_question_rows.ipynb #a93718c5
+# %% ../../nbs/data/07_question_rows.ipynb #098cd2c7
 def questions_from_rows(
     rows: Iterable[tuple[str, Any]],  # each after its place
     where: str,  # names them all, for messages
@@ -422,6 +427,7 @@ def questions_from_rows(
             parts["answer"].remove(column)
             unused.append(column)
     reading, right = _answers(keys, answers, where) if keys else ("", {})
+    asked = [replace(one, other={name: flat[one.place].get(name) for name in unused}) for one in asked]
 
     told = [f"{part} in {_quoted(own)}" for part, own in parts.items()]
     told += [f"answers read as {reading}"] if reading else []

@@ -42,14 +42,14 @@ def weights_digest() -> str:
     names = ["as-reader", "as-rte", "fact-reader", "knreader", "matchers", "meanings"]
     return digest([WEIGHTS / f"{name}.safetensors" for name in names])
 
-# %% ../../nbs/exp_written_cases.ipynb #f4031b9a
+# %% ../../nbs/exp_written_cases.ipynb #2317c095
 def _rows(half: dict[str, Any], reader: str) -> tuple[dict[str, Any], dict[str, Any]]:
     "One reader's row of the summary, and its row by kind."
     cases = pd.DataFrame({column: half[column] for column in ("kind", "twin", "blank", "answer")}, index=half["id"])
     cases = cases.assign(given=half["answers"][reader]).dropna(subset="given")
     right = cases["given"] == cases["answer"]
     twins = cases["twin"][cases["twin"].isin(cases.index)]
-    low, high = accuracy_interval(right.to_numpy(), np.arange(len(right)), stories=True)
+    low, high = accuracy_interval(right.to_numpy(), np.arange(len(right)))
     summary = {
         "Cases": len(cases),
         "All": 100 * right.mean(),

@@ -81,7 +81,7 @@ def as_latex(text: str) -> str:
 def _as_csv(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
 
-# %% ../../nbs/study/05_exhibits.ipynb #be0c1adb
+# %% ../../nbs/study/05_exhibits.ipynb #162bab8d
 GAIN = "+z.1f"  # z: never -0.0
 
 
@@ -118,10 +118,13 @@ class Table:
             return format(cell, self.formats.get(column, f"{sign}z,.{decimals}f"))
         return format(cell, self.formats.get(column, "," if isinstance(cell, int) else ""))
 
-    def _grid(self, style: str, escape: Callable[[str], str] = str) -> str:
+    def texts(self, escape: Callable[[str], str] = str) -> dict[str, list[str]]:
+        "Each column's cells, as they are printed."
         cells = self._cells()
-        texts = {escape(name): [escape(self._text(cell, name)) for cell in cells[name]] for name in cells.columns}
-        return tabulate(texts, "keys", style, disable_numparse=True)
+        return {escape(name): [escape(self._text(cell, name)) for cell in cells[name]] for name in cells.columns}
+
+    def _grid(self, style: str, escape: Callable[[str], str] = str) -> str:
+        return tabulate(self.texts(escape), "keys", style, disable_numparse=True)
 
     def __repr__(self) -> str:
         return f"{self.title}\n{self._grid('simple')}\n{fill(self.note, 110)}"
@@ -177,7 +180,7 @@ def legend_above(axis: Axes) -> None:
         legend.set_in_layout(False)
         axis.set_title(" ", pad=14)  # room for it
 
-# %% ../../nbs/study/05_exhibits.ipynb #2990c54e
+# %% ../../nbs/study/05_exhibits.ipynb #ca120461
 @dataclass(frozen=True)
 class Plot:
     "A titled figure, with a note that says where its figures came from."
@@ -192,14 +195,15 @@ class Plot:
         "The title and the note, as Markdown."
         return f"**{as_markdown(self.title.rstrip('.'))}.** {as_markdown(self.note)}".rstrip()
 
-    def _render(self, suffix: str) -> bytes:
+    def render(self, suffix: str) -> bytes:
+        "The plot as a PNG, SVG or PDF file."
         metadata = {"png": {"Description": self.caption}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
         with theme():
             self.figure.savefig(file := BytesIO(), format=suffix, dpi=110, metadata=metadata[suffix])
         return file.getvalue()
 
     def _repr_png_(self) -> bytes:
-        return self._render("png")
+        return self.render("png")
 
     def _ipython_display_(self) -> None:
         from IPython.display import Image, Markdown, display
@@ -213,10 +217,10 @@ class Plot:
         "Write the plot as PNG, SVG and PDF, and its caption as Markdown."
         for suffix in ("png", "svg", "pdf"):
             with atomic(folder / f"{self.name}.{suffix}") as draft:
-                draft.write_bytes(self._render(suffix))
+                draft.write_bytes(self.render(suffix))
         write_text(folder / f"{self.name}.caption.md", self.caption + "\n")
 
-# %% ../../nbs/study/05_exhibits.ipynb #1061af60
+# %% ../../nbs/study/05_exhibits.ipynb #57d75ba4
 def _draw_line(axis: Axes, found: Estimate, place: int, colour: Any) -> None:
     arms = np.array([found.arms()]).T
     axis.errorbar(found.mean, place, xerr=arms, fmt="|", ms=14, color=colour, label="Mean, 95% interval")
@@ -231,13 +235,14 @@ def estimates_figure(
     baselines: Collection[int] = (),  # the rows to draw in grey
     mark: float | None = None,  # where to draw an upright line: at chance, or at a gain of zero
     by: str | None = None,  # a column, each of whose values gets its own row of panels
+    width: float = 9.5,  # in inches
 ) -> Figure:
     "A line for each row of a frame, from the top down. A column with no estimates gets no panel."
     columns = [column for column in panels if frame[column].notna().any()] or list(panels)[:1]
     groups = list(frame.groupby(by, sort=False)) if by else [("", frame)]
     heights = [0.7 + 0.3 * len(rows) for _, rows in groups]
     layout = {"nrows": len(groups), "height_ratios": heights, "sharey": "row", "sharex": by is None}
-    with new_figure((9.5, 1.1 + sum(heights)), len(columns), **layout) as figure:
+    with new_figure((width, 1.1 + sum(heights)), len(columns), **layout) as figure:
         for axis, ((group, rows), column) in zip(figure.axes, product(groups, columns), strict=True):
             if mark is not None:
                 axis.axvline(mark, color="black", linewidth=0.8)
