@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_TEXT', 'Line', 'T', 'InputError', 'searched', 'open_text', 'read_lines', 'read_text', 'read_frame', 'json_values',
            'Stored', 'stored_json', 'clear_drafts', 'draft_of', 'atomic', 'write_text', 'write_json', 'project_root',
-           'say', 'notebook_shell', 'say_progress', 'bar', 'counted']
+           'say', 'held_back', 'notebook_shell', 'say_progress', 'bar', 'counted']
 
-# %% ../../nbs/core/01_files.ipynb #7ee7ea2d
+# %% ../../nbs/core/01_files.ipynb #cf218f03
 import glob
 import gzip
 import io
@@ -18,6 +18,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import lru_cache
 from html import escape
 from importlib.util import find_spec
@@ -225,10 +226,26 @@ def project_root(start: Path | None = None) -> Path:
     start = start or Path.cwd()
     return next((top for top in (start, *start.parents) if (top / "nbs" / "exp_facts.ipynb").is_file()), start)
 
-# %% ../../nbs/core/01_files.ipynb #35dc2407
+# %% ../../nbs/core/01_files.ipynb #0985b445
+_HELD: ContextVar[list[str] | None] = ContextVar("held", default=None)
+
+
 def say(message: str) -> None:
     "Tell the user something that is not a result."
-    print(message, file=sys.stderr, flush=True)
+    if (held := _HELD.get()) is None:
+        print(message, file=sys.stderr, flush=True)
+    else:
+        held.append(message)
+
+
+@contextmanager
+def held_back() -> Iterator[list[str]]:
+    "A list that gets whatever is said within the block, in place of the user."
+    token = _HELD.set(held := list[str]())
+    try:
+        yield held
+    finally:
+        _HELD.reset(token)
 
 # %% ../../nbs/core/01_files.ipynb #264d138c
 def notebook_shell() -> Any:
