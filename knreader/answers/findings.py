@@ -190,7 +190,7 @@ def check_folder(folder: Path) -> None:
 def _with_own_columns(row: dict[str, Any], question: Question) -> dict[str, Any]:
     return row | {f"own_{name}" if name in row else name: value for name, value in question.other.items()}
 
-# %% ../../nbs/answers/05_findings.ipynb #b165cb6e
+# %% ../../nbs/answers/05_findings.ipynb #2aa9e77c
 @dataclass(frozen=True, repr=False)
 class Ablation:
     "What `ablate` found. It shows itself in a notebook."
@@ -228,7 +228,8 @@ class Ablation:
         for trial in self.trials:
             for condition, answers in trial.answers.items():
                 for question, answer in zip(trial.questions, answers, strict=True):
-                    row = {"model": trial.model, "condition": condition, "right": answer.option == question.answer}
+                    row = {"version": 1, "model": trial.model, "condition": condition}
+                    row["right"] = answer.option == question.answer
                     rows.append(_with_own_columns(row | row_of(question, answer), question))
         return pd.DataFrame(rows)
 
