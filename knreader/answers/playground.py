@@ -5,18 +5,16 @@
 # %% auto #0
 __all__ = ['playground']
 
-# %% ../../nbs/answers/04_playground.ipynb #720336d1
+# %% ../../nbs/answers/04_playground.ipynb #17a7af23
 import math
 import time
-from contextlib import redirect_stderr
-from io import StringIO
 from typing import NamedTuple
 
 import ipywidgets as widgets
 
 from .answer import Answer, Earlier, as_html
 from .asking import ask
-from ..core.files import InputError, notebook_shell
+from ..core.files import InputError, held_back, notebook_shell
 from ..core.readers import BLANKS, with_plain_blank
 from ..knowledge.effects import restore_capitals
 from ..knowledge.facts import fact_line, fact_parts
@@ -57,7 +55,7 @@ def _not_among(lines: list[str], others: list[str]) -> list[str]:
     known = {line.lower() for line in others}
     return [line for line in lines if line.lower() not in known]
 
-# %% ../../nbs/answers/04_playground.ipynb #50056240
+# %% ../../nbs/answers/04_playground.ipynb #ccc63053
 _ON_THE_HEELS = 1.0  # seconds: long for a message, and short for a person to edit a box and leave it
 _FIELDS = [
     ("Story", 6, "Any story in English; or none, to ask about the facts alone"),
@@ -105,7 +103,7 @@ class _Form:
 
     def reply(self, typed: _Boxes) -> str:
         try:
-            with redirect_stderr(StringIO()):
+            with held_back():
                 found, facts = _answer(typed)
         except InputError as error:
             return f'<p role="alert"><b>{as_html(error)}</b></p>'
