@@ -6,11 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import ROOT
 
 from knreader.api import evaluate
 from knreader.ask import ask
 from knreader.core.files import InputError, read_text
+from knreader.core.readers import Fact, Question, load_reader
 from knreader.data.mctest import gold_facts
 from knreader.data.question_files import read_questions
 from knreader.data.sources import DATA_SETS, SAMPLE, SPLITS, data_folder, gold_source, split_source, unpack
@@ -78,6 +80,19 @@ def test_it_trains_on_a_users_questions_and_facts(cli):
     Path("facts.csv").write_text("two,IsA,even number\n")
     record = trained(cli, "--questions", "mine.csv", "--kb", "facts.csv")
     assert set(record["data"]["kinds"].values()) == {"own"} and record["training"]["curve"][-1]["step"] == 2
+
+
+def test_a_large_book_is_searched_by_words_first_and_its_runs_have_other_names(cli, monkeypatch):
+    Path("mine.txt").write_text("".join(f"Stone {n} is grey.\n" for n in range(30)) + "A frost makes ice.\n")
+    whole = trained(cli, "--kb", "mine.txt", "--epochs", "0")["name"]
+    for module in ("knowledge.lookup", "pretrained.open_book"):
+        monkeypatch.setattr(f"knreader.{module}.SMALL_TABLE", 30)
+    assert trained(cli, "--kb", "mine.txt", "--epochs", "0")["name"] != whole
+
+    reader = load_reader(f"runs/{whole}", "choice", torch.device("cpu"))
+    question = Question(1, "", QUESTION, tuple(OPTIONS), facts=(Fact("salt", "HasProperty", "white"),))
+    [prediction] = reader.predict([question], Path("mine.txt"))
+    assert set(prediction.facts) == {Fact("a frost makes ice ."), *question.facts}
 
 
 def test_the_official_files_have_the_published_sizes(real_data):

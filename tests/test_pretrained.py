@@ -75,11 +75,13 @@ def test_a_tuned_cross_encoder_is_used_by_its_folder(cli):
 @pytest.mark.parametrize("name", REVISIONS)
 def test_a_hub_model_is_asked_for_at_its_pinned_revision(name):
     with (
+        patch("huggingface_hub.try_to_load_from_cache", return_value=None),
+        patch("huggingface_hub.snapshot_download") as download,
         patch("transformers.AutoModel.from_pretrained") as model,
         patch("transformers.AutoTokenizer.from_pretrained") as tokenizer,
     ):
         load_model(name, "embedding", torch.device("cpu"))
-    assert model.call_args.kwargs["revision"] == tokenizer.call_args.kwargs["revision"] == REVISIONS[name]
+    assert {call.call_args.kwargs["revision"] for call in (download, model, tokenizer)} == {REVISIONS[name]}
 
 
 @pytest.mark.parametrize("name", ["someone/model", "folder"])
@@ -93,6 +95,7 @@ def test_a_model_with_only_bin_weights_is_refused_and_nobody_is_asked_to_convert
 
     monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
     monkeypatch.setattr("socket.getaddrinfo", Mock(side_effect=OSError("no network")))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(return_value="folder"))
     monkeypatch.setattr("transformers.utils.hub.cached_files", from_the_folder)
     monkeypatch.setattr("transformers.modeling_utils.auto_conversion", convert := Mock(return_value=[None] * 3))
     with pytest.raises(InputError, match="no safetensors weights"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['convert', 'converted', 'is_encoder_decoder', 'revision_of', 'Running', 'running']
 
-# %% ../../nbs/core/07_runtime.ipynb #f2b0420a
+# %% ../../nbs/core/07_runtime.ipynb #d4be4883
 import json
 import os
 import re
@@ -20,29 +20,16 @@ from typing import Any
 
 from .cache import cache_folder, digest, lock, quick_digest, sha256_of
 from .files import InputError, say, write_json
-from .hub import NO_SAFETENSORS, Unavailable, pinned, toy_model
-
-# %% ../../nbs/core/07_runtime.ipynb #728986a6
-_SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja")
-_WEIGHTS = "model*.safetensors"
-
-
-def _files(folder: str, patterns: Sequence[str] = (*_SETTINGS, _WEIGHTS)) -> list[Path]:
-    return sorted(path for path in Path(folder).iterdir() if any(fnmatch(path.name, one) for one in patterns))
-
-
-def _fetched(name: str, *patterns: str) -> str:
-    "A folder that has these files of a model."
-    source, revision = pinned(name)
-    if os.path.isdir(source):
-        return source
-    from huggingface_hub import snapshot_download
-
-    try:
-        return str(snapshot_download(source, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
-    except Exception as error:  # the hub, its HTTP client and the disk each have errors of their own
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise Unavailable(f"{name}: not a folder, and it can't be downloaded: {cause}") from None
+from knreader.core.hub import (
+    MODEL_FILES,
+    NO_SAFETENSORS,
+    WEIGHT_FILES,
+    Unavailable,
+    downloaded,
+    fetched,
+    pinned,
+    toy_model,
+)
 
 # %% ../../nbs/core/07_runtime.ipynb #486b786a
 _TOYS = {"toy": "language", "toy-t5": "instructions"}
@@ -87,7 +74,11 @@ def convert(source: str, target: str) -> None:
     card["chat_template"] = tokenizer.get_chat_template() if tokenizer.chat_template else None
     print(json.dumps(card, default=str))
 
-# %% ../../nbs/core/07_runtime.ipynb #f613615b
+# %% ../../nbs/core/07_runtime.ipynb #116c2f68
+def _files(folder: str, patterns: Sequence[str] = MODEL_FILES) -> list[Path]:
+    return sorted(path for path in Path(folder).iterdir() if any(fnmatch(path.name, one) for one in patterns))
+
+
 def _place(name: str) -> Path:
     source, revision = pinned(name)
     parts = [(path.name, quick_digest(path)) for path in _files(source)] if os.path.isdir(source) else source
@@ -110,8 +101,8 @@ def _card(folder: Path) -> dict[str, Any]:
 
 def _make_copy(name: str, folder: Path) -> None:
     say(f"Preparing {name}. This is done once.")
-    source = name if name in _TOYS else _fetched(name, *_SETTINGS, _WEIGHTS)
-    if name not in _TOYS and not _files(source, [_WEIGHTS]):
+    source = name if name in _TOYS else fetched(name)
+    if name not in _TOYS and not _files(source, [WEIGHT_FILES]):
         raise Unavailable(f"{name}: {NO_SAFETENSORS}")
     program = "import sys; from knreader.core.runtime import convert; convert(*sys.argv[1:])"
     command = [sys.executable, "-P", "-c", program, source, str(folder)]  # -P: import nothing from the current folder
@@ -146,16 +137,9 @@ def converted(name: str) -> Path:
         raise Unavailable(str(error)) from None
     return folder
 
-# %% ../../nbs/core/07_runtime.ipynb #eb3d56b8
+# %% ../../nbs/core/07_runtime.ipynb #9cbdd6f0
 def _config_file(name: str) -> Path:
-    if not os.path.isdir(name):
-        from huggingface_hub import try_to_load_from_cache
-
-        source, revision = pinned(name)
-        with suppress(ValueError):
-            if isinstance(path := try_to_load_from_cache(source, "config.json", revision=revision), str):
-                return Path(path)
-    return Path(_fetched(name, "config.json"), "config.json")
+    return downloaded(name, "config.json") or Path(fetched(name, ["config.json"]), "config.json")
 
 
 def is_encoder_decoder(name: str) -> bool:

@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = ['PATTERNS', 'names_in', 'in_english']
 
-# %% ../../nbs/knowledge/03_english.ipynb #d000d940
+# %% ../../nbs/knowledge/03_english.ipynb #4415e30b
 import re
+import sys
 from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import import_module
 from itertools import pairwise
+from typing import Any
 
 from ..core.readers import Fact
 from ..data.text import STOP_WORDS
 from .facts import as_written
 
-# %% ../../nbs/knowledge/03_english.ipynb #26bf12a9
+# %% ../../nbs/knowledge/03_english.ipynb #335978c6
 _DETERMINED = frozenset(
     """a an the this that these those some any all no not each every many most much several few both your my his her its
     our their i you he she it we they them there someone something somebody everyone everything everybody anything
@@ -32,21 +35,33 @@ _COUNTED_IN_ING = frozenset("building ceiling drawing evening meeting morning pa
 _PREPOSITIONS = frozenset("of for in on at to with from by that who which about into".split())
 
 
+class _NoSpacy:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "spacy":
+            raise ImportError(name)
+
+
+@cache
+def _lemminflect() -> Any:
+    "lemminflect would import spaCy if it could, and so torch. That takes seconds, and we use neither here."
+    sys.meta_path.insert(0, refusal := _NoSpacy())
+    try:
+        return import_module("lemminflect")
+    finally:
+        sys.meta_path.remove(refusal)
+
+
 @lru_cache(maxsize=100_000)
 def _lemmas(word: str) -> dict[str, tuple[str, ...]]:
     "A word's dictionary forms, by part of speech."
-    from lemminflect import getAllLemmas  # it imports spaCy, which takes seconds
-
-    return dict(getAllLemmas(word))
+    return dict(_lemminflect().getAllLemmas(word))
 
 
 def _verb_form(node: str, tag: str) -> str:
     "A node with its first word inflected, if that is a bare verb."
-    from lemminflect import getInflection
-
     verb, *rest = node.split()
     is_bare = verb in _lemmas(verb).get("VERB", ()) or verb == "be"
-    return " ".join([getInflection(verb, tag)[0], *rest]) if is_bare else node
+    return " ".join([_lemminflect().getInflection(verb, tag)[0], *rest]) if is_bare else node
 
 
 def _head(node: str) -> str:

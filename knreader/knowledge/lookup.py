@@ -6,7 +6,7 @@
 __all__ = ['Weights', 'EMBEDDER', 'Span', 'SMALL_TABLE', 'MAX_READ', 'terms', 'index_words', 'WordIndex', 'embed', 'rarity',
            'Table', 'weighted', 'Search', 'passages', 'bears_on']
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #04209c14
+# %% ../../nbs/knowledge/07_lookup.ipynb #6661aa63
 import math
 import re
 from bisect import bisect_left
@@ -14,7 +14,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence, Set
 from functools import cached_property, lru_cache
 from importlib.metadata import version
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from operator import add
 from pathlib import Path
 
@@ -22,8 +22,9 @@ import numpy as np
 
 from ..core.cache import Array, Arrays, cached, digest, from_array, to_array
 from ..core.files import counted, say
+from ..core.hub import pinned
 from ..core.readers import BLANKS, Fact, Question
-from ..core.runtime import revision_of, running
+from ..core.runtime import running
 from ..data.text import ABBREVIATIONS, STOP_WORDS, plain
 from .english import PATTERNS
 from .facts import Facts, as_written, collect
@@ -98,10 +99,11 @@ class WordIndex:
         sums = np.bincount(places, np.concatenate([self.scores[span] * weight for span, weight in spans]))
         return list(rows[np.argsort(-sums, kind="stable")[:count]])
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #745aaa62
+# %% ../../nbs/knowledge/07_lookup.ipynb #ac53f64a
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _WIDTH = 384  # of its vectors
 _MAX_TOKENS = 254  # the longest text that it was tuned on, less its two marks
+_BATCH = 32  # texts
 _REMEMBERED = 20_000  # vectors, which take 30 MB
 _vectors = OrderedDict[str, Array]()
 
@@ -119,28 +121,28 @@ def embed(texts: Sequence[str]) -> Array:
         tokens = {text: ["[CLS]", *model.tokens(text)[:_MAX_TOKENS], "[SEP]"] for text in new}
         new.sort(key=lambda text: len(tokens[text]))
         for _, group in groupby(counted(new, "Embedding", len(new), "texts"), lambda text: len(tokens[text])):
-            batch = list(group)
-            states = np.array(model.network.forward_batch([tokens[text] for text in batch]).last_hidden_state)
-            found.update(zip(batch, _unit(states.sum(1)), strict=True))
+            while batch := list(islice(group, _BATCH)):
+                states = np.array(model.network.forward_batch([tokens[text] for text in batch]).last_hidden_state)
+                found.update(zip(batch, _unit(states.sum(1)), strict=True))
     _vectors.update(found)
     while len(_vectors) > _REMEMBERED:
         _vectors.popitem(last=False)
     return np.array([found[text] for text in texts], np.float32).reshape(-1, _WIDTH)
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #97278564
+# %% ../../nbs/knowledge/07_lookup.ipynb #e910e98c
 _OPTION_SHARE = 0.6  # of the vector, beside 1 for the question
 
 
 def _asked(question: Question) -> Array:
     "The vector of the question with each of its options, or of the question alone."
-    asked, *options = embed([BLANKS.sub("something", question.question), *sorted(question.options, key=str.lower)])
+    asked, *options = embed([BLANKS.sub("something", question.question), *question.options])
     return _unit(asked + _OPTION_SHARE * np.array(options)) if options else asked[None]
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #e00cbbb3
+# %% ../../nbs/knowledge/07_lookup.ipynb #f54be880
 Span = tuple[int, int]  # the start and the end of some characters
 _LONGEST = 60  # words
-_NOT_ABBREVIATED = "".join(rf"(?<!\b{word})" for word in ABBREVIATIONS)
-_SENTENCE_END = re.compile(rf"""{_NOT_ABBREVIATED}[.!?]["'”’)\]]*(?=\s)|\n\s*\n""", re.I)
+_NOT_ABBREVIATED = "".join(rf"(?<!\b{word}\.)" for word in ABBREVIATIONS)
+_SENTENCE_END = re.compile(rf"""[.!?]{_NOT_ABBREVIATED}["'”’)\]]*(?=\s)|\n\s*\n""", re.I)
 _PIECE = re.compile(rf"\S{{1,{_LONGEST}}}(?:\s+\S{{1,{_LONGEST}}}(?!\S)){{0,{_LONGEST - 1}}}")
 
 
@@ -158,7 +160,7 @@ def _by_words(question: Question, wanted: set[str]) -> dict[Span, float]:
     counts = Counter(term for own in held.values() for term in own)
     return {span: math.fsum(counts[term] ** -0.5 for term in own) for span, own in held.items()}
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #d2243d67
+# %% ../../nbs/knowledge/07_lookup.ipynb #8b1ac43d
 SMALL_TABLE = 2_000  # facts, which take a few seconds to embed
 
 
@@ -176,7 +178,7 @@ class Table:
     "A table of facts, ready for searching."
 
     def __init__(self, kb: Path | Facts | None) -> None:
-        table = collect([]) if kb is None else kb
+        table = kb or collect([])
         identity = table_identity(table)
 
         def indexed() -> Arrays:
@@ -200,11 +202,10 @@ class Table:
         "The facts of a large table that hold most of these terms. A small table has no shortlist."
         return [self.facts[row] for row in self.index.best(weights, count)] if self.index else []
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #9e390865
-_ASKED, _OFFERED, _NEAR, _TOLD = 0.4, 0.25, 0.4, 0.4  # in the question, an option, those sentences, and the rest
+# %% ../../nbs/knowledge/07_lookup.ipynb #609a89cb
+_ASKED, _OFFERED, _NEAR, _TOLD = 0.4, 0.25, 0.4, 0.6  # the question, its options, those two sentences, and the story
+_FEW = 4  # stems; a text with no more has its full weight
 _EXACT = 0.3  # the share of its stem's weight that the very word adds
-_POWER = 3
-_FEW = 4
 
 
 def weighted(found: Set[str], weight: float) -> Weights:
@@ -222,14 +223,13 @@ def _weights(question: Question) -> Weights:
     each = list(map(weighted, texts, (_ASKED, _OFFERED, _NEAR, _TOLD)))
     return {term: max(weights.get(term, 0) for weights in each) for term in chain(*texts)}
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #495c37ba
+# %% ../../nbs/knowledge/07_lookup.ipynb #093f7907
 MAX_READ = 6  # facts
-_LEAST, _RISE = 0.22, 0.04  # a fact's score must reach the first, plus the second times log N
+_LEAST, _RISE = 0.25, 0.035  # a fact's score must reach the first, plus the second times log N
 _SHORTLIST = 8  # facts of a large table that are embedded, at 2 ms each
 _FAINT = 0.02  # a term that adds less to a score is not looked up, since its list is long
-_HOPS = 2  # how many facts a second hop starts from
-_HOP = 0.6
-_HOP_TAKE = 2
+_HOPS = 2  # how many facts a second hop starts from, and how many it may reach from each
+_LINK = 0.8  # the weight of the terms that may link two facts
 
 
 class Search(Table):
@@ -240,7 +240,7 @@ class Search(Table):
         texts = list(map(_text, self.whole))
         if len(texts) < 100:  # not worth a file
             return embed(texts)
-        return cached("embeddings", digest(revision_of(EMBEDDER), texts), lambda: {"vectors": embed(texts)})["vectors"]
+        return cached("embeddings", digest(pinned(EMBEDDER), texts), lambda: {"vectors": embed(texts)})["vectors"]
 
     @cached_property
     def _counts(self) -> Counter[str]:
@@ -251,7 +251,7 @@ class Search(Table):
         size, in_own = len(self) + len(own), Counter(chain(*map(_terms_of, own)))
         in_table = self.index.count if self.index else self._counts.__getitem__
         rare = {term: rarity(in_table(term) + in_own[term], size) for term in weights}
-        worth = {term: weights[term] * rare[term] ** _POWER for term in weights}
+        worth = {term: weights[term] * rare[term] ** 3 for term in weights}
         sought = {term: worth[term] / rare[term] for term in weights if worth[term] > _FAINT}  # BM25 has one r itself
         more = own + self.shortlist(sought, count)
         cosines = (np.concatenate([self._vectors, embed(list(map(_text, more)))]) @ asked.T).max(1).tolist()
@@ -269,9 +269,9 @@ class Search(Table):
         for first in _best(scores, _HOPS):
             new = _terms_of(first) - terms(" ".join([question.question, *question.options]))
             rest = {term: weight for term, weight in weights.items() if term not in _terms_of(first)}
-            second = self._scores(own, asked, rest | weighted(new, _HOP), _SHORTLIST // 2)
+            second = self._scores(own, asked, rest | weighted(new, _LINK), _SHORTLIST // 2)
             linked = {fact: score for fact, score in second.items() if fact != first and new & _terms_of(fact)}
-            for fact in _best(linked, _HOP_TAKE):
+            for fact in _best(linked, _HOPS):
                 scores[fact] = max(scores.get(fact, 0), min(linked[fact], 0.99 * scores[first]))
         return _best(scores, MAX_READ)
 
@@ -279,7 +279,7 @@ class Search(Table):
 def _best(scores: dict[Fact, float], count: int) -> list[Fact]:
     return sorted(scores, key=lambda fact: (-scores[fact], fact))[:count]
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #a6674f1e
+# %% ../../nbs/knowledge/07_lookup.ipynb #b1024847
 _NEIGHBOUR = 0.7  # the share of a score that reaches the next sentence
 _SENTENCES = 16  # that are embedded
 _BEARS = 0.3  # the cosine from which a sentence has to do with a question
@@ -320,7 +320,7 @@ def passages(question: Question, room: int, length: Callable[[str], int], facts:
     runs = [[spans[n] for _, n in run] for _, run in groupby(enumerate(sorted(kept)), lambda pair: pair[1] - pair[0])]
     return [(run[0][0], run[-1][1]) for run in runs]
 
-
+# %% ../../nbs/knowledge/07_lookup.ipynb #8f4ea0dc
 def bears_on(question: Question) -> bool:
     "Whether any sentence of the story shares a term with the question, or is near it in meaning."
     if not (shares := _by_words(question, asked := terms(question.question))):
