@@ -70,6 +70,13 @@ def test_the_deciding_facts_are_found_whatever_the_order_and_the_case(kept_as, m
     assert found("Tom missed the bus.", "Why was Tom late?", "The bus", "The rain") == found("", "Is it?") == []
 
 
+def test_a_table_does_not_raise_the_bar_for_a_questions_own_facts():
+    own = Fact("hare", "CapableOf", "run fast")
+    question = Question(1, "", "The quickest was the ___.", ("hare", "goose"), facts=(own,))
+    large = collect(Fact("hare", "RelatedTo", f"thing {n}") for n in range(3000))
+    assert Search(None).facts_for(question) == Search(large).facts_for(question) == [own]
+
+
 def test_a_large_table_is_indexed_once_and_again_when_it_changes(monkeypatch):
     monkeypatch.setattr(lookup, "index_words", indexing := Mock(wraps=index_words))
     rows = "".join(f"grey stone number {n}\tAtLocation\tthe field number {n}\n" for n in range(5000))

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from itertools import chain, groupby, islice
-from operator import add
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +30,10 @@ from .facts import Facts, as_written, collect
 from .search import table_identity
 from .tables import FACT_RULES, own_facts, stored_facts, with_notes_said
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #12d846fe
-_NOT_WORDS = re.compile(rf"{BLANKS.pattern}|\w*n't\b|'\w{{1,2}}\b|\bcannot\b")  # blanks, and short forms of stop words
+# %% ../../nbs/knowledge/07_lookup.ipynb #86391624
+_NOT_WORDS = re.compile(
+    rf"{BLANKS.pattern}|\b\w*n't\b|'\w{{1,2}}\b|\bcannot\b"
+)  # blanks, and short forms of stop words
 
 
 @lru_cache(maxsize=100_000)
@@ -223,7 +224,7 @@ def _weights(question: Question) -> Weights:
     each = list(map(weighted, texts, (_ASKED, _OFFERED, _NEAR, _TOLD)))
     return {term: max(weights.get(term, 0) for weights in each) for term in chain(*texts)}
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #093f7907
+# %% ../../nbs/knowledge/07_lookup.ipynb #169730a6
 MAX_READ = 6  # facts
 _LEAST, _RISE = 0.25, 0.035  # a fact's score must reach the first, plus the second times log N
 _SHORTLIST = 8  # facts of a large table that are embedded, at 2 ms each
@@ -246,18 +247,21 @@ class Search(Table):
     def _counts(self) -> Counter[str]:
         return Counter(chain(*map(_terms_of, self.whole)))
 
-    def _scores(self, own: list[Fact], asked: Array, weights: Weights, count: int) -> dict[Fact, float]:
-        "The scores of all the facts at hand, and of so many from the index."
+    def _margins(self, own: list[Fact], asked: Array, weights: Weights, count: int) -> dict[Fact, float]:
+        "By how much each fact passes, of all those at hand and so many from the index."
         size, in_own = len(self) + len(own), Counter(chain(*map(_terms_of, own)))
         in_table = self.index.count if self.index else self._counts.__getitem__
         rare = {term: rarity(in_table(term) + in_own[term], size) for term in weights}
         worth = {term: weights[term] * rare[term] ** 3 for term in weights}
         sought = {term: worth[term] / rare[term] for term in weights if worth[term] > _FAINT}  # BM25 has one r itself
-        more = own + self.shortlist(sought, count)
+        more = self.shortlist(sought, count) + own
         cosines = (np.concatenate([self._vectors, embed(list(map(_text, more)))]) @ asked.T).max(1).tolist()
-        shared = (math.fsum(worth.get(term, 0) for term in _terms_of(fact)) for fact in self.whole + more)
-        scores = dict(zip(self.whole + more, map(add, cosines, shared), strict=True))
-        return {fact: score for fact, score in scores.items() if score >= _LEAST + _RISE * math.log(size)}
+        sizes = [len(self)] * (len(cosines) - len(own)) + [len(own)] * len(own)
+        margins = {}
+        for fact, cosine, among in zip(self.whole + more, cosines, sizes, strict=True):
+            score = cosine + math.fsum(worth.get(term, 0) for term in _terms_of(fact))
+            margins[fact] = score - _LEAST - _RISE * math.log(among)
+        return {fact: margin for fact, margin in margins.items() if margin > 0}
 
     def facts_for(self, question: Question) -> list[Fact]:
         "The few facts that bear on a question, the best first."
@@ -265,11 +269,11 @@ class Search(Table):
         if not own and not self.facts:
             return []
         asked, weights = _asked(question), _weights(question)
-        scores = self._scores(own, asked, weights, _SHORTLIST)
+        scores = self._margins(own, asked, weights, _SHORTLIST)
         for first in _best(scores, _HOPS):
             new = _terms_of(first) - terms(" ".join([question.question, *question.options]))
             rest = {term: weight for term, weight in weights.items() if term not in _terms_of(first)}
-            second = self._scores(own, asked, rest | weighted(new, _LINK), _SHORTLIST // 2)
+            second = self._margins(own, asked, rest | weighted(new, _LINK), _SHORTLIST // 2)
             linked = {fact: score for fact, score in second.items() if fact != first and new & _terms_of(fact)}
             for fact in _best(linked, _HOPS):
                 scores[fact] = max(scores.get(fact, 0), min(linked[fact], 0.99 * scores[first]))
@@ -279,7 +283,7 @@ class Search(Table):
 def _best(scores: dict[Fact, float], count: int) -> list[Fact]:
     return sorted(scores, key=lambda fact: (-scores[fact], fact))[:count]
 
-# %% ../../nbs/knowledge/07_lookup.ipynb #b1024847
+# %% ../../nbs/knowledge/07_lookup.ipynb #5338ff42
 _NEIGHBOUR = 0.7  # the share of a score that reaches the next sentence
 _SENTENCES = 16  # that are embedded
 _BEARS = 0.3  # the cosine from which a sentence has to do with a question
@@ -305,12 +309,12 @@ def passages(question: Question, room: int, length: Callable[[str], int], facts:
     spans, scores = list(shares), [share / most + cosines.get(span, 0) for span, share in shares.items()]
     if question.has_blank:
         scores[-1] = max(scores)
-    for order in (range(1, len(spans)), range(len(spans) - 2, -1, -1)):
+    for order in (range(1, len(spans)), range(len(spans) - 2, -1, -1)):  # forwards, and then backwards
         for n in order:
             scores[n] = max(scores[n], _NEIGHBOUR * scores[n - order.step])
 
     kept = []
-    for n in sorted(range(len(spans)), key=lambda n: -scores[n]):
+    for n in sorted(range(len(spans)), key=lambda n: (scores[n], n), reverse=True):
         needed = length(story[slice(*spans[n])]) + 1  # and one for what parts it from the next
         if needed <= room:
             kept.append(n)
