@@ -164,7 +164,7 @@ def revision_of(name: str) -> str:
         return name
     return digest(_files(name)) if os.path.isdir(name) else _config_file(name).parent.name
 
-# %% ../../nbs/core/07_runtime.ipynb #2f332d83
+# %% ../../nbs/core/07_runtime.ipynb #0da70cfc
 def _threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -192,7 +192,8 @@ class Running:
     def tokens(self, text: str) -> list[str]:
         "The tokens of a user's text, with no special token in them or around them."
         found: list[str] = []
-        for token in map(self.tokenizer.id_to_token, self.tokenizer.encode(text, add_special_tokens=False).ids):
+        for number in self.tokenizer.encode(text, add_special_tokens=False).ids:
+            token = str(self.tokenizer.id_to_token(number))
             found += self.tokens(" ".join(token)) if token in self._special else [token]
         return found
 
