@@ -17,7 +17,7 @@ $(READY): constraints.txt settings.ini setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv >/dev/null 2>&1 \
 	|| { $(PYTHON) -m venv --without-pip .venv && $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; }
 	$(BIN)/pip install --quiet --disable-pip-version-check "$$(grep ^torch== constraints.txt)"
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev,pretrained]"
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
 	touch $@
 
 run: $(READY)
@@ -36,7 +36,7 @@ test-colab: PINS = cat tests/colab.txt
 test-oldest: PINS = grep -o '[a-z_-]*>=[0-9.]*' settings.ini | sed 's/>/=/'
 test-colab test-oldest:
 	venv=$$(mktemp -d) && trap 'rm -rf "$$venv"' EXIT && $(PYTHON) -m venv "$$venv" && $(PINS) >"$$venv/pins" \
-	&& "$$venv/bin/pip" install --quiet -r "$$venv/pins" -e ".[pretrained]" pytest hypothesis "setuptools>=70.1" \
+	&& "$$venv/bin/pip" install --quiet -r "$$venv/pins" -e . pytest hypothesis "setuptools>=70.1" \
 	&& OMP_NUM_THREADS=1 "$$venv/bin/pytest" $(FIRST_STEPS)
 
 lint: $(READY)

@@ -50,7 +50,7 @@ setup(
         ]
     },
     install_requires=settings["requirements"].split(),
-    extras_require={name: settings[f"{name}_requirements"].split() for name in ("dev", "pretrained")},
+    extras_require={"dev": settings["dev_requirements"].split()},
     entry_points={
         "console_scripts": ["knreader = knreader.cli:main"],
         "papermill.engine": ["knreader = knreader.launch:NotAnEngine"],

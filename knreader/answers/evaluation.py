@@ -16,7 +16,6 @@ import numpy as np
 from .asking import cautions, given_facts
 from ..core.files import InputError, say
 from ..core.readers import Answerer, Prediction, Question, load_reader, locate
-from ..core.settings import pick_device
 from ..data.mctest import LETTERS
 from ..data.question_files import format_of, read_and_explain
 from ..data.question_rows import Columns
@@ -95,7 +94,7 @@ class Evaluation(dict[str, Any]):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(f'{self.summary()} Each answer is under ["rows"].')
 
-# %% ../../nbs/answers/03_evaluation.ipynb #320f4954
+# %% ../../nbs/answers/03_evaluation.ipynb #b52d15ed
 def kind_of(questions: list[Question]) -> str:
     "`cloze` if any of them has a blank, and else `choice`."
     return "cloze" if any(question.has_blank for question in questions) else "choice"
@@ -114,7 +113,7 @@ def reader_for(model: Any, kind: str, device: str, strength: float | None = None
             f"{model} fills a blank, and no question has one; mark it with ___, XXXXX or [MASK], "
             "or give a multiple-choice reader such as as-rte"
         )
-    return load_reader(str(model), entry.asks, pick_device(device), strength)
+    return load_reader(str(model), entry.asks, device, strength)
 
 
 def without_labels(questions: list[Question]) -> list[Question]:

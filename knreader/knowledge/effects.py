@@ -135,7 +135,7 @@ def typed_cloze(question: Question) -> tuple[list[str], Sentence, dict[str, str]
     story = ["_".join(tokens[part]) for part in grouped(tokens, phrases)]
     return story, sentence, _given(question.options, story)
 
-# %% ../../nbs/knowledge/06_effects.ipynb #9488e4ac
+# %% ../../nbs/knowledge/06_effects.ipynb #8aaa9a77
 Removals = Sequence[Sequence[int]]  # each is the numbers of some facts
 
 
@@ -145,15 +145,18 @@ def best_of(scores: dict[str, float]) -> str:
     return options[pick(np.array(list(scores.values())), options)]
 
 
-def _effect(scores: dict[str, float], probabilities: Array) -> Effect:
-    answer, after = best_of(scores), dict(zip(scores, probabilities.tolist(), strict=True))
-    return {"answer": best_of(after), "change": after[answer] - scores[answer]}
+def _effect(scores: dict[str, float], after: Array | dict[str, float]) -> Effect:
+    answer = best_of(scores)
+    named = after if isinstance(after, dict) else dict(zip(scores, after.tolist(), strict=True))
+    return {"answer": best_of(named), "change": named.get(answer, 0) - scores[answer]}
 
 
 def taken_away(
     facts: Sequence[Fact],
     scores: dict[str, float],  # with all the facts
-    read_without: Callable[[Removals], Iterable[Array]],  # gives the probabilities after each removal
+    read_without: Callable[
+        [Removals], Iterable[Array | dict[str, float]]
+    ],  # gives the probabilities after each removal
     tried: int,  # how many of the first facts are taken away singly, since each costs a reading
     shares: Sequence[float] = (),  # of the reader's attention, if it has one to rank its facts by
 ) -> Evidence:
