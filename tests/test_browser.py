@@ -57,7 +57,7 @@ def found(browser, selector):
 
 @pytest.fixture
 def lab(browser):
-    "Opens a notebook of the current folder in JupyterLab, in the dark theme."
+    "Opens a notebook of one cell in JupyterLab, in the dark theme."
     theme = Path("settings/@jupyterlab/apputils-extension/themes.jupyterlab-settings")
     theme.parent.mkdir(parents=True)
     theme.write_text('{"theme": "JupyterLab Dark"}')
@@ -69,8 +69,11 @@ def lab(browser):
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     server = subprocess.Popen(command, env=os.environ | {name: os.path.abspath(to) for name, to in folders.items()})
 
-    def open_notebook(name):
-        address = f"http://127.0.0.1:{port}/lab/tree/{name}?token={token}"
+    def open_notebook(cell):
+        notebook = nbformat.read(ROOT / "nbs/playground.ipynb", 4)
+        notebook.cells = [cell]
+        nbformat.write(notebook, "saved.ipynb")
+        address = f"http://127.0.0.1:{port}/lab/tree/saved.ipynb?token={token}"
         until(browser, lambda: browser.get(address) or True, WebDriverException)
         until(browser, lambda: found(browser, ".jp-CodeCell") and not found(browser, "#jupyterlab-splash"))
         until(browser, lambda: "Idle" in found(browser, "#jp-main-statusbar")[0].text)
@@ -88,8 +91,8 @@ def run_cell(browser):
 
 
 def test_the_playground_follows_its_boxes(browser, lab):
-    shutil.copy(ROOT / "nbs/playground.ipynb", ".")
-    lab("playground.ipynb")
+    call = f"playground({STORY!r}, 'The ___ laid an egg.', 'dog, hen, fox', facts={FACTS[0]!r}, model='fact-reader')"
+    lab(nbformat.v4.new_code_cell(f"from knreader.answers.playground import playground\n{call}"))
     run_cell(browser)
 
     def page_with(words):
@@ -102,9 +105,9 @@ def test_the_playground_follows_its_boxes(browser, lab):
         found(browser, "button.widget-button")[0].click()
 
     assert "\nhen (by fact-reader)" in page_with("How likely")
-    type_and_ask(4, "A horse lays eggs.")
-    page = page_with("New: A horse lays eggs.")
-    assert "\nhorse (by fact-reader)" in page and "was " in page and "Gone: hen - CapableOf - lay eggs" in page
+    type_and_ask(4, "A dog lays eggs.")
+    page = page_with("New: A dog lays eggs.")
+    assert "\ndog (by fact-reader)" in page and "was " in page and "Gone: hen - CapableOf - lay eggs" in page
 
     type_and_ask(0, STORY + " The horse ate some straw." * 150)  # slow to read, so the next two are typed meanwhile
     type_and_ask(1, "The ___ ran.")
@@ -114,16 +117,13 @@ def test_the_playground_follows_its_boxes(browser, lab):
     run_cell(browser)
     until(browser, lambda: "[2]" in found(browser, ".jp-CodeCell .jp-InputPrompt")[0].text)
     page_with("The ___ ate some straw.")
-    assert found(browser, ".widget-textarea textarea")[4].get_property("value") == "A horse lays eggs."
+    assert found(browser, ".widget-textarea textarea")[4].get_property("value") == "A dog lays eggs."
 
 
 def test_an_untrusted_answer_keeps_its_bars_and_the_themes_text(browser, lab):
     page = ask(STORY, "The ___ laid an egg.", "dog,hen,fox", model="fact-reader", kb=FACTS)._repr_html_()
     output = nbformat.v4.new_output("display_data", {"text/html": page})
-    notebook = nbformat.read(ROOT / "nbs/playground.ipynb", 4)
-    notebook.cells = [nbformat.v4.new_code_cell("answer", outputs=[output])]
-    nbformat.write(notebook, "saved.ipynb")
-    lab("saved.ipynb")
+    lab(nbformat.v4.new_code_cell("answer", outputs=[output]))
     [shaded, *_] = until(browser, lambda: found(browser, ".jp-RenderedHTML span[title]"))
     assert "(255, 255, 255" in shaded.value_of_css_property("color")
     assert shaded.value_of_css_property("background-color").startswith("rgba(222, 143, 5")

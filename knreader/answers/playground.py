@@ -20,7 +20,7 @@ from ..knowledge.effects import restore_capitals
 from ..knowledge.facts import fact_line, fact_parts
 from ..knowledge.tables import typed_facts
 
-# %% ../../nbs/answers/04_playground.ipynb #3e477c55
+# %% ../../nbs/answers/04_playground.ipynb #c9e50337
 class _Boxes(NamedTuple):
     story: str
     question: str
@@ -29,7 +29,7 @@ class _Boxes(NamedTuple):
     facts: str
 
 
-def _answer(boxes: _Boxes) -> tuple[Answer, list[str]]:
+def _answer(boxes: _Boxes, model: str | None) -> tuple[Answer, list[str]]:
     "The answer, and a line for each fact that was given."
     kb, notes = typed_facts(boxes.facts)
     options, candidates = [line for line in boxes.options.splitlines() if line.strip()], boxes.candidates.strip()
@@ -44,7 +44,7 @@ def _answer(boxes: _Boxes) -> tuple[Answer, list[str]]:
         )
     elif has_blank and options:
         notes.append("This chooses among the options. To fill the blank with a word of the story, empty their box.")
-    found = ask(boxes.story, boxes.question, candidates or None, options=options or None, kb=kb)
+    found = ask(boxes.story, boxes.question, candidates or None, options=options or None, model=model, kb=kb)
     found.evidence["notes"] += notes
     given = list(map(fact_parts, kb))
     restore_capitals([*given, *found.evidence["facts"]], boxes.facts)
@@ -55,7 +55,7 @@ def _not_among(lines: list[str], others: list[str]) -> list[str]:
     known = {line.lower() for line in others}
     return [line for line in lines if line.lower() not in known]
 
-# %% ../../nbs/answers/04_playground.ipynb #ccc63053
+# %% ../../nbs/answers/04_playground.ipynb #f9820cd9
 _ON_THE_HEELS = 1.0  # seconds: long for a message, and short for a person to edit a box and leave it
 _FIELDS = [
     ("Story", 6, "Any story in English; or none, to ask about the facts alone"),
@@ -69,7 +69,8 @@ _FIELDS = [
 class _Form:
     "The widgets, and the last answer."
 
-    def __init__(self, start: _Boxes) -> None:
+    def __init__(self, start: _Boxes, model: str | None) -> None:
+        self.model = model
         looks = {"continuous_update": False, "layout": {"width": "95%"}}
         self.boxes = [
             widgets.Textarea(text, description=name, rows=rows, placeholder=hint, **looks)
@@ -104,7 +105,7 @@ class _Form:
     def reply(self, typed: _Boxes) -> str:
         try:
             with held_back():
-                found, facts = _answer(typed)
+                found, facts = _answer(typed, self.model)
         except InputError as error:
             return f'<p role="alert"><b>{as_html(error)}</b></p>'
         before = facts if self.facts is None else self.facts
@@ -112,15 +113,17 @@ class _Form:
         self.scores, self.facts = found.scores if len(found.scores) > 1 else {}, facts
         return found.html(earlier)
 
-# %% ../../nbs/answers/04_playground.ipynb #13e2d941
-_OPEN: dict[_Boxes, _Form] = {}
+# %% ../../nbs/answers/04_playground.ipynb #6b061334
+_OPEN: dict[tuple[_Boxes, str | None], _Form] = {}
 
 
-def playground(story: str, question: str, candidates: str = "", options: str = "", facts: str = "") -> widgets.VBox:
-    "A form that starts with these texts, and their answer."
-    start = _Boxes(story, question, candidates, options, facts)
+def playground(
+    story: str, question: str, candidates: str = "", options: str = "", facts: str = "", model: str | None = None
+) -> widgets.VBox:
+    "A form that starts with these texts, and their answer. `model` is as for `ask`."
+    start = _Boxes(story, question, candidates, options, facts), model
     if not notebook_shell():
-        return _Form(start).view
+        return _Form(*start).view
     if start not in _OPEN or _OPEN[start].view.comm is None:  # which means that it was closed
-        _OPEN[start] = _Form(start)
+        _OPEN[start] = _Form(*start)
     return _OPEN[start].view
