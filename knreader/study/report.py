@@ -31,10 +31,10 @@ from .experiment import Exhibit, Experiment, Made, all_experiments, each_of, in_
 from .results import Results, main_results, read_records, runs_of
 from .runs import Workspace, changed_settings, command_of, possible, preset_for
 
-# %% ../../nbs/study/08_report.ipynb #1074433c
-def read_measured(root: Path, name: str) -> dict[str, Any] | None:
-    "The published measurements of this name, if there are any."
-    if not (path := root / "results" / "measured" / f"{name}.json").exists():
+# %% ../../nbs/study/08_report.ipynb #f0e4e1d9
+def read_measured(root: Path, name: str, folder: str = "results") -> dict[str, Any] | None:
+    "The measurements of this name, if there are any. Those in `results` are published."
+    if not (path := root / folder / "measured" / f"{name}.json").exists():
         return None
     try:
         measured: dict[str, Any] = stored_json(read_text(path), path)
@@ -190,7 +190,7 @@ def refuse_unknown_parameters(names: Collection[str]) -> None:
     "Refuse any parameter that papermill was given, but these."
     refuse_unknown(injected_names(), names, "parameter")
 
-# %% ../../nbs/study/08_report.ipynb #a10dccd0
+# %% ../../nbs/study/08_report.ipynb #f9dfca39
 class ExperimentRunner:
     "The settings and the folders of one experiment notebook."
 
@@ -257,6 +257,10 @@ class ExperimentRunner:
         folder = self.workspace.root / ("results" if self.workspace.publish else "runs") / "measured"
         write_json(folder / f"{name}.json", measured)
         return measured
+
+    def kept(self, name: str) -> dict[str, Any] | None:
+        "What `keep` last saved under this name."
+        return read_measured(self.workspace.root, name, "results" if self.workspace.publish else "runs")
 
     def finish(self) -> None:
         "Say where the results are. With `publish`, first rebuild `figures/` from all of `results/`."
