@@ -6,10 +6,10 @@
 __all__ = ['ASReader', 'KnReader', 'Reading', 'ablate', 'ask', 'compare', 'evaluate', 'list_runs', 'register', 'setting',
            'SAMPLE', 'book_questions', 'load_facts', 'refuse_unknown_parameters']
 
-# %% ../nbs/api.ipynb #1c796dd7
+# %% ../nbs/api.ipynb #203ac72a
+from .answers.ablation import ablate
 from .answers.asking import ask
 from .answers.evaluation import evaluate
-from .cli import ablate
 from .cloze.as_reader import ASReader, Reading
 from .cloze.knreader import KnReader
 from .cloze.own_readers import register

@@ -68,7 +68,7 @@ class _Command(click.Command):
 class _Group(click.Group):
     command_class = _Command
 
-# %% ../nbs/cli.ipynb #42224e0f
+# %% ../nbs/cli.ipynb #cbb15b67
 FILE = click.Path(path_type=Path, readable=False)  # our own readers say what is wrong with a file
 
 
@@ -114,11 +114,12 @@ def _one_of(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 
 
-_kb = click.option("--kb", type=FILE, help="A file of facts, as triples or sentences, in place of ConceptNet.")
+_kb = click.option("--kb", type=FILE, help="A file of facts, as triples or sentences.")
 _STRENGTH = "For fact-reader and as-rte: what a fitting fact adds to the log-odds. High for yours, low for ConceptNet."
 _fact_strength = click.option("--fact-strength", type=float, help=_STRENGTH)
-_MODELS = """For a blank: fact-reader, as-reader, knreader, frequency or lm. For any question: as-rte, sliding-window,
-window-distance, pretrained or open-book. Or a run's path."""
+_MODELS = """A language model by default. For any question: lm:NAME, server:NAME, file.py:function, as-rte,
+sliding-window, window-distance, pretrained or open-book. For a blank: fact-reader, as-reader, knreader or frequency.
+Or a run's path."""
 _device = click.option("--device", type=_one_of("auto", "cpu", "cuda"), default="auto", help="Where to compute.")
 _answers = click.option("--answers", type=_one_of(*READINGS), help="How to read the answers of a file of questions.")
 _COLUMN = """Which column of the questions plays a part: question, options, story, answer, id, facts, gold_fact
@@ -229,22 +230,20 @@ def facts(story: Path, question: str, candidates: str, kb: Path | None, source: 
         say(too_few if size < len(words) else "No fact holds any of the candidates.")
     return {"facts": found}, "\n".join(lines)
 
-# %% ../nbs/cli.ipynb #a84acf8c
+# %% ../nbs/cli.ipynb #7ebee7b5
 @knreader.command()
 @click.argument("story", type=FILE, required=False)
-@click.option("--question", required=True, help="A sentence with ___, XXXXX or [MASK]; any question with --option.")
-@click.option("--candidates", help="Words of the story that may fill the blank, between commas; proposed if left out.")
+@click.option("--question", required=True, help="Any question, or a sentence with a blank: ___, XXXXX or [MASK].")
+@click.option("--candidates", help="Words that may fill the blank, between commas; proposed if left out.")
 @click.option("--option", "options", multiple=True, help="One answer of a multiple-choice question. Give two or more.")
 @click.option("--model", help=_MODELS)
 @_kb
 @_fact_strength
 @click.option("--html", callback=_new_file, help="Also write the answer and its evidence as one page.")
 def ask(story: Path | None, options: tuple[str, ...], kb: Path | None, html: Path | None, **asked: Any) -> Output:
-    "Answer a question about a story, with evidence. STORY is a text file, or - for standard input."
+    "Answer a question, with evidence. STORY, if there is one, is a text file, or - for standard input."
     from knreader.answers.asking import ask as answer
 
-    if story is None and not (options and kb):
-        raise InputError("give the file of a STORY; only a question with --option and --kb can do without one")
     _keep_users_files(html, [story, kb], ours=rb"<!doctype html>.*<title>knreader</title>")
     found = answer(story, options=options or None, kb=kb, **asked)
     if html:
@@ -326,10 +325,10 @@ def runs(published: bool) -> Output:
     rows = json.loads(found.to_json(orient="records", double_precision=15))
     return {"runs": rows}, table if rows else "No run has finished here."
 
-# %% ../nbs/cli.ipynb #c7334d52
+# %% ../nbs/cli.ipynb #7dd8106a
 @knreader.command()
 @click.argument("file", type=FILE)
-@click.option("--model", required=True, help=_MODELS)
+@click.option("--model", help=_MODELS)
 @_kb
 @_fact_strength
 @_answers

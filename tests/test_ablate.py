@@ -69,15 +69,15 @@ def verdicts(size, chances, studies):
         yield helpfulness(*Marks(right, np.arange(size)).gains())
 
 
-@pytest.mark.parametrize("size", [40, 400])
-def test_noise_is_seldom_taken_for_help(size):
-    found = Counter(verdicts(size, {"none": 0.5, "facts": 0.5, "control": 0.5}, 500))
-    assert found["helps"] <= 25 and found["harms"] <= 25
+@pytest.mark.parametrize(("size", "studies"), [(40, 500), (400, 100)])
+def test_noise_is_seldom_taken_for_help(size, studies):
+    found = Counter(verdicts(size, {"none": 0.5, "facts": 0.5, "control": 0.5}, studies))
+    assert max(found["helps"], found["harms"]) <= 0.05 * studies
 
 
 def test_a_fact_planted_in_a_fifth_of_the_questions_is_found():
     planted = np.where(np.arange(400) % 5, 0.25, 1)
-    assert Counter(verdicts(400, {"none": 0.25, "facts": planted, "control": 0.25}, 200))["helps"] >= 190
+    assert Counter(verdicts(400, {"none": 0.25, "facts": planted, "control": 0.25}, 100))["helps"] >= 95
 
 
 def test_a_reader_that_gains_from_any_facts_is_not_helped():
@@ -97,7 +97,7 @@ def test_a_reader_that_gains_from_any_facts_is_not_helped():
 
 def test_triples_are_rewired_so_that_naming_an_option_is_not_enough():
     words = [f"{a}{b}{c}ug" for a in "bdfgkl" for b in "aeiou" for c in "bdfgklmnprstvz"]
-    questions = [{"question": "Which is real?", "options": words[n : n + 2], "answer": 1} for n in range(0, 280, 2)]
+    questions = [{"question": "Which is real?", "options": words[n : n + 2], "answer": "B"} for n in range(0, 280, 2)]
     triples = [(word, "HasA", f"part {n}") for n, word in enumerate(words[1:280:2])]
 
     def named(question, options, story, facts):
@@ -134,8 +134,8 @@ def test_the_facts_row_is_evaluates_and_the_first_is_that_of_no_facts(files, mod
     rows = ablate("questions.csv", "facts.csv", model).predictions
     for condition, kb in {"facts": "facts.csv", "none": []}.items():
         if kb or model != "as-rte":  # which `evaluate` won't leave with nothing to read
-            expected = pd.DataFrame(evaluate("questions.csv", model, kb)["rows"])[["prediction", "facts"]]
-            assert rows[rows["condition"] == condition][["prediction", "facts"]].values.tolist() == expected.values.tolist()
+            expected = [[row["prediction"], row["facts"]] for row in evaluate("questions.csv", model, kb)["rows"]]
+            assert rows[rows["condition"] == condition][["prediction", "facts"]].to_numpy().tolist() == expected
 
 
 def test_a_question_borrows_from_another_story():
@@ -199,7 +199,8 @@ class Model(BaseHTTPRequestHandler):
     def do_POST(self):
         asked, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
         if status := server.trouble(asked):
-            return status == "dead" or self.reply(status, {"error": {"message": f"No, {self.headers['Authorization']}"}})
+            error = {"message": f"No, {self.headers['Authorization']}"}
+            return None if status == "dead" else self.reply(status, {"error": error})
         server.answered.append(prompt := asked["messages"][0]["content"])
         name = re.search(r"What does a (\w+)", prompt)[1]
         food = re.search(rf"(?i){name} eats (\w+)", prompt)

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['NO_FACTS', 'borrowed_facts', 'under_each_condition', 'Contestant', 'ablate']
 
-# %% ../../nbs/answers/06_ablation.ipynb #dbb86149
+# %% ../../nbs/answers/06_ablation.ipynb #a7d8fd55
 import os
 import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -23,14 +23,19 @@ import knreader
 from .asking import given_facts
 from .evaluation import doubts, kind_of, reader_for, usual_model, without_labels
 from .findings import CONDITIONS, Ablation, Trial, fact_key
-from ..core.cache import Arrays, cache_folder, cached, checksum, digest, from_array, sha256_of, to_array
+from ..cloze.readers import ClozeAnswerer
+from ..core.cache import Array, Arrays, cache_folder, cached, checksum, digest, from_array, sha256_of, to_array
 from ..core.files import InputError, bar, held_back, say
-from ..core.readers import Answerer, Fact, Prediction, Question, locate
+from ..core.readers import Answerer, Fact, Prediction, Question, locate, model_name
+from ..core.runtime import revision_of
 from ..data.question_files import read_and_explain
 from ..data.question_rows import Columns, column_key
 from ..knowledge.facts import Facts, collect
+from ..knowledge.reading import TextReader, Told
 from ..knowledge.retrieval import lenders, rewire
 from ..knowledge.tables import load_facts, own_facts
+from ..pretrained.language import LANGUAGE_MODEL
+from ..pretrained.outside import FunctionReader, ServerReader
 from ..study.intervals import BLOCKS, groups_of
 from ..study.sweeps import connect
 
@@ -74,19 +79,23 @@ def under_each_condition(
         found["oracle"] = ask("oracle", _with_facts(questions, [one.gold for one in questions]), NO_FACTS)
     return found
 
-# %% ../../nbs/answers/06_ablation.ipynb #feeda325
+# %% ../../nbs/answers/06_ablation.ipynb #a035ce83
 @cache
 def _our_code() -> str:
     files = sorted(Path(knreader.__file__).parent.rglob("*"))
     return digest([path for path in files if path.suffix in (".py", ".safetensors")])
 
 
-def _revision(model: Any) -> str:
+def _revision(model: Any, reader: Answerer) -> str:
     "What tells a model from another of the same name."
-    entry, source = locate(str(model), "choice")
-    if not source:
-        return _our_code()
-    return digest(Path(source), entry.code and entry.code()) if os.path.isfile(source) else source
+    entry, source = locate(model, "any")
+    if isinstance(reader, ServerReader):
+        return reader.revision()
+    if isinstance(reader, FunctionReader):
+        return "" if callable(source) else digest(Path(source.rpartition(":")[0]).expanduser())
+    if entry.name == "lm":
+        return revision_of(source or LANGUAGE_MODEL)
+    return digest(Path(source).expanduser(), entry.code and entry.code()) if source else _our_code()
 
 
 def _kept(key: str, make: Callable[[], Arrays]) -> Arrays:
@@ -96,64 +105,65 @@ def _kept(key: str, make: Callable[[], Arrays]) -> Arrays:
 def _is_kept(key: str) -> bool:
     return os.path.exists(cache_folder() / "answers" / key[:2] / f"{key}.safetensors")
 
-# %% ../../nbs/answers/06_ablation.ipynb #06b4d7b9
-@dataclass(frozen=True)
+# %% ../../nbs/answers/06_ablation.ipynb #9b783cab
 class Contestant:
-    "A reader, by its name or as a function."
+    "A reader that is loaded, and what its answers are kept under."
 
-    model: Any
-    asks: str  # the kind of the questions
-    device: str
-    strength: float | None
-    revision: str
+    def __init__(self, model: Any, asks: str, device: str, strength: float | None) -> None:
+        self.recipe, self.name = (model, asks, device, strength), model_name(model)
+        self.reader = reader_for(*self.recipe)
+        self.revision = _revision(model, self.reader)
+        address = os.environ["OPENAI_BASE_URL"] if isinstance(self.reader, ServerReader) else ""
+        identity = digest(self.name, self.revision, address, strength, _our_code())
+        self.identity = None if isinstance(self.reader, FunctionReader) else identity
 
-    def load(self) -> Answerer:
-        "The reader itself."
-        return reader_for(self.model, self.asks, self.device, self.strength)
+    def _read_once(self, read: Callable[[Told], Array], told: Told) -> Array:
+        return _kept(digest(self.identity, told), lambda: {"scores": read(told)})["scores"]
 
+    def answer(self, condition: str, questions: list[Question], table: Facts) -> Arrays:
+        "Some answers in the form in which they are kept, with the reader's warnings."
+        reader: Any = copy(self.reader)
+        if isinstance(self.reader, TextReader):
+            reader.keeps_own |= condition != "facts"
+            reader.read = partial(self._read_once, reader.read) if self.identity else reader.read
+        with held_back() as said:
+            found = reader.predict(questions, table)
+        answers = [(one.option, one.probabilities.tolist(), one.facts) for one in found]
+        return {"answers": to_array(answers), "said": to_array(said)}
 
-def _answer(reader: Answerer, questions: list[Question], table: Facts) -> Arrays:
-    "Some answers in the form in which they are kept, with the reader's warnings."
-    with held_back() as said:
-        found = reader.predict(questions, table)
-    answers = [(one.option, one.probabilities.tolist(), one.facts) for one in found]
-    return {"answers": to_array(answers), "said": to_array(said)}
-
-
+# %% ../../nbs/answers/06_ablation.ipynb #58f816b7
 _ONE_AT_A_TIME = threading.Lock()  # a reader is not meant for several threads
 
 
 @lru_cache(maxsize=1)
-def _loaded_here(contestant: Contestant) -> Answerer:
-    if _revision(contestant.model) != contestant.revision:
-        raise InputError(f"a worker has another revision of {contestant.model}; give both the same")
-    return contestant.load()
+def _loaded_here(recipe: tuple[Any, ...], revision: str, our_code: str) -> Contestant:
+    contestant = Contestant(*recipe)
+    if (contestant.revision, _our_code()) != (revision, our_code):
+        raise InputError(f"a worker has another revision of {contestant.name} or of knreader; give both the same")
+    return contestant
 
 
-def _answer_on_worker(contestant: Contestant, questions: list[Question], table: Facts) -> Arrays:
+def _answer_on_worker(reader: tuple[Any, ...], condition: str, questions: list[Question], table: Facts) -> Arrays:
     with _ONE_AT_A_TIME, held_back():
-        return _answer(_loaded_here(contestant), questions, table)
+        return _loaded_here(*reader).answer(condition, questions, table)
 
-# %% ../../nbs/answers/06_ablation.ipynb #319f0147
-_AT_A_TIME = 50  # questions
-
-
-def _ask(
-    contestant: Contestant, reader: Answerer, client: Any, condition: str, questions: list[Question], table: Facts
-) -> list[Prediction]:
+# %% ../../nbs/answers/06_ablation.ipynb #e3ea4023
+def _ask(who: Contestant, client: Any, condition: str, questions: list[Question], table: Facts) -> list[Prediction]:
     "A reader's answers under one condition. Only those that are not in the cache are asked for."
-    name, reading = _name(contestant.model), digest(_our_code(), contestant.strength, checksum(table.to_arrays()))
-    parts = [questions[start : start + _AT_A_TIME] for start in range(0, len(questions), _AT_A_TIME)]
-    keys = [digest(name, contestant.revision, reading, repr(part)) if contestant.revision else "" for part in parts]
-    jobs = [partial(_answer, reader, part, table) for part in parts]
+    size = 500 if isinstance(who.reader, ClozeAnswerer) else 20  # those are quick, but index the table at each call
+    parts = [questions[start : start + size] for start in range(0, len(questions), size)]
+    reading = digest(who.identity, condition, checksum(table.to_arrays()))
+    keys = [digest(reading, repr(part)) if who.identity else None for part in parts]
+    jobs: list[Callable[[], Arrays]] = [partial(who.answer, condition, part, table) for part in parts]
     if client:
         sent = client.submit(partial(copy, table), pure=False)  # so that it travels once
-        for n, part in enumerate(parts):
-            if not _is_kept(keys[n]):
-                jobs[n] = client.submit(partial(_answer_on_worker, contestant, part), sent, pure=False).result
+        there = partial(_answer_on_worker, (who.recipe, who.revision, _our_code()), condition)
+        for n, (part, key) in enumerate(zip(parts, keys, strict=True)):
+            if not (key and _is_kept(key)):
+                jobs[n] = client.submit(partial(there, part), sent, pure=False).result
 
     answers, warnings = [], dict[str, str]()
-    with bar(f"{name}, {CONDITIONS[condition].lower()}", len(questions), "questions") as advance:
+    with bar(f"{who.name}, {CONDITIONS[condition].lower()}", len(questions), "questions") as advance:
         for part, key, job in zip(parts, keys, jobs, strict=True):
             found = _kept(key, job) if key else job()
             for option, probabilities, facts in from_array(found["answers"]):
@@ -165,11 +175,7 @@ def _ask(
             say(words)
     return answers
 
-# %% ../../nbs/answers/06_ablation.ipynb #60ae0ce2
-def _name(model: Any) -> str:
-    return getattr(model, "__name__", type(model).__name__) if callable(model) else str(model)
-
-
+# %% ../../nbs/answers/06_ablation.ipynb #da0856fe
 def _source(given: Any, content: object, otherwise: str) -> dict[str, str]:
     "The name and the digest of a file, or of what was given in memory."
     if isinstance(given, str | os.PathLike) and (path := Path(given).expanduser()).is_file():
@@ -208,7 +214,16 @@ def _caveats(questions: list[Question], table: Facts, unanswered: int) -> list[s
     }
     return [f"{count:,} of the questions {what}." for what, count in counts.items() if count]
 
-# %% ../../nbs/answers/06_ablation.ipynb #f11a15b3
+
+def _unread(answers: dict[str, list[Prediction]]) -> list[str]:
+    "A warning, if a condition is mostly the same as having no facts."
+    real, spoiled = (sum(bool(one.facts) for one in answers[condition]) for condition in ("facts", "control"))
+    if not real:
+        return ["Warning: it read no facts for any question."]
+    weak = f"Warning: the control is weak. It had facts for {spoiled:,} questions, and the real table for {real:,}."
+    return [weak] if 2 * spoiled < real else []
+
+# %% ../../nbs/answers/06_ablation.ipynb #f1849eaa
 def ablate(
     questions: Any,  # a file, a DataFrame or a list of dictionaries
     kb: Any = None,  # a file, a list or a DataFrame of facts; the questions' own serve if there is none
@@ -235,21 +250,17 @@ def ablate(
         raise InputError("there are no facts to test; give --kb, or a column of the questions named facts")
     asks, listed = kind_of(asked), models if isinstance(models, list | tuple) else [models]
     chosen = dict.fromkeys(usual_model(model, asks, fact_strength) for model in listed or [None])
-    contestants = [Contestant(model, asks, device, fact_strength, _revision(model)) for model in chosen]
-    readers = [contestant.load() for contestant in contestants]
+    contestants = [Contestant(model, asks, device, fact_strength) for model in chosen]
 
     notes, rewired, trials = _caveats(asked, table, len(given) - len(asked)), _rewired(table, asked), list[Trial]()
     for note in told + notes:
         say(note)
     with connect(scheduler, workers or 1) if workers or scheduler else nullcontext() as client:
-        for contestant, reader in zip(contestants, readers, strict=True):
-            found = under_each_condition(
-                partial(_ask, contestant, reader, client), without_labels(asked), table, rewired
-            )
-            name = _name(contestant.model)
-            name += f" ({len(trials) + 1})" if any(trial.model == name for trial in trials) else ""
-            trials.append(Trial(name, contestant.revision, asked, found))
-            for note in doubts(asked, found["facts"], reader, has_table=bool(table)):
+        for who in contestants:
+            found = under_each_condition(partial(_ask, who, client), without_labels(asked), table, rewired)
+            name = f"{who.name} ({len(trials) + 1})" if any(one.model == who.name for one in trials) else who.name
+            trials.append(Trial(name, who.revision, asked, found))
+            for note in doubts(asked, found["facts"], who.reader, has_table=bool(table)) + _unread(found):
                 notes.append(f"{name}: {note}")
                 say(notes[-1])
     sources = {"questions": _source(questions, repr(asked), "the given questions")}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_OPTIONS', 'small_reader', 'cautions', 'given_facts', 'ask']
 
-# %% ../../nbs/answers/02_asking.ipynb #f990ba9a
+# %% ../../nbs/answers/02_asking.ipynb #30b079a1
 import os
 import re
 from collections import Counter
@@ -25,6 +25,7 @@ from knreader.core.readers import (
     Question,
     load_reader,
     locate,
+    model_name,
     with_plain_blank,
 )
 from ..data.mctest import MAX_STORY
@@ -35,14 +36,14 @@ from ..knowledge.facts import Facts, collect
 from ..knowledge.search import typed_candidates
 from ..knowledge.tables import fact_table
 
-# %% ../../nbs/answers/02_asking.ipynb #c3692074
+# %% ../../nbs/answers/02_asking.ipynb #023910d5
 def _check_types(story: object, question: object, candidates: object, options: object, model: object) -> None:
     wanted = {
         "story": (story, str | os.PathLike | None, "a text or a Path"),
         "question": (question, str, "a text"),
         "candidates": (candidates, Iterable | None, "words between commas, or a list of them"),
         "options": (options, Iterable | None, "a list of texts"),
-        "model": (model, str | os.PathLike | None, "a name or a Path"),
+        "model": (model, object if callable(model) else str | os.PathLike | None, "a name, a Path or a function"),
     }
     for name, (value, kind, words) in wanted.items():
         if not isinstance(value, kind) or isinstance(value, bytes):
@@ -138,12 +139,12 @@ def _restore_names(facts: list[dict[str, Any]], *texts: str) -> None:
         if not fact["relation"]:
             fact["subject"] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), fact["subject"])
 
-# %% ../../nbs/answers/02_asking.ipynb #f6c9950c
+# %% ../../nbs/answers/02_asking.ipynb #8435778c
 def _explained(
     model: Any, asked: Question, asks: str, table: Path | Facts | None, strength: float | None
 ) -> tuple[dict[str, float], Evidence]:
     "The scores and the evidence of one reader, or with no `model` of a small one."
-    model, notes = (str(model), []) if model else small_reader(asks, has_facts=table is not None)
+    model, notes = (model, []) if model else small_reader(asks, has_facts=table is not None)
     takes = locate(model, asks)[0].asks
     if takes != "any" and not asked.story and (asks != "choice" or table is None):
         raise InputError("the story is empty")
@@ -157,18 +158,19 @@ def _explained(
         raise InputError(f"the question has {blanks} blanks; leave one")
     reader = load_reader(model, asks, "cpu", strength)
     scores, found = reader.explain(asked, table)
-    found["model"] = model if model.startswith("lm:") and not os.path.exists(model[3:]) else Path(model).name
+    name = model_name(model)
+    found["model"] = name if name.startswith(("lm:", "server:")) and not os.path.exists(name[3:]) else Path(name).name
     found["notes"] = [*notes, *cautions(reader, asked.story), *found.get("notes", [])]
     return scores, found
 
-# %% ../../nbs/answers/02_asking.ipynb #fd87ad67
+# %% ../../nbs/answers/02_asking.ipynb #acc1c1d6
 def ask(
     story: str | Path | None,  # the text itself, the Path of a file, or None
     question: str,  # a sentence with a blank, or any question
     candidates: str | Iterable[str] | None = None,  # for the blank; proposed from the story if there are none
     *,
     options: Sequence[str] | None = None,  # these make it multiple choice
-    model: str | Path | None = None,  # a shipped reader, a baseline, a checkpoint, or the folder of a run
+    model: Any = None,  # a reader's name, a checkpoint, the folder of a run, or a function
     kb: Any = None,  # the facts: a file, a list of sentences or triples, or a DataFrame; [] for none
     fact_strength: float | None = None,  # where facts vote: about the most that one fact adds to the log-odds
 ) -> Answer:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['doubts', 'row_of', 'Evaluation', 'kind_of', 'usual_model', 'reader_for', 'without_labels', 'evaluate']
 
-# %% ../../nbs/answers/03_evaluation.ipynb #97d2300c
+# %% ../../nbs/answers/03_evaluation.ipynb #6edcf7c5
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from .asking import cautions, given_facts
+from .asking import cautions, given_facts, small_reader
 from ..core.files import InputError, say
-from ..core.readers import Answerer, Prediction, Question, load_reader, locate
+from ..core.readers import DEFAULT_MODEL, Answerer, Prediction, Question, load_reader, locate
 from ..data.mctest import LETTERS
 from ..data.question_files import format_of, read_and_explain
 from ..data.question_rows import Columns
@@ -94,26 +94,28 @@ class Evaluation(dict[str, Any]):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(f'{self.summary()} Each answer is under ["rows"].')
 
-# %% ../../nbs/answers/03_evaluation.ipynb #b52d15ed
+# %% ../../nbs/answers/03_evaluation.ipynb #08ee4f98
 def kind_of(questions: list[Question]) -> str:
     "`cloze` if any of them has a blank, and else `choice`."
     return "cloze" if any(question.has_blank for question in questions) else "choice"
 
 
 def usual_model(model: Any, kind: str, strength: float | None) -> Any:
-    "The model that was given, or else the default."
-    return model or {"cloze": "fact-reader", "choice": "as-rte"}[kind]
+    "The model that was given, or else the default. Only the small readers' facts have a strength."
+    if callable(model) or model:
+        return model
+    return DEFAULT_MODEL if strength is None else small_reader(kind, has_facts=True)[0]
 
 
 def reader_for(model: Any, kind: str, device: str, strength: float | None = None) -> Answerer:
     "The reader that a user means, if it can answer this kind of question."
-    entry, _ = locate(str(model), kind)
+    entry, _ = locate(model, kind)
     if (entry.asks, kind) == ("cloze", "choice"):
         raise InputError(
             f"{model} fills a blank, and no question has one; mark it with ___, XXXXX or [MASK], "
             "or give a multiple-choice reader such as as-rte"
         )
-    return load_reader(str(model), entry.asks, device, strength)
+    return load_reader(model, entry.asks, device, strength)
 
 
 def without_labels(questions: list[Question]) -> list[Question]:
@@ -123,7 +125,7 @@ def without_labels(questions: list[Question]) -> list[Question]:
 
 def evaluate(
     questions: Any,  # a file, a DataFrame or a list of dictionaries
-    model: Any,
+    model: Any = None,  # as for `ask`, but no other reader stands in for one that can't be had
     kb: Any = None,  # as for `ask`
     fact_strength: float | None = None,
     *,
@@ -136,7 +138,8 @@ def evaluate(
         raise InputError(f"the fourth argument is fact_strength; write device={str(fact_strength)!r}")
     asked, notes = read_and_explain(questions, answers, columns)
     table = given_facts(None if isinstance(kb, str) and not kb else kb)
-    reader = reader_for(model, kind_of(asked), device, fact_strength)
+    kind = kind_of(asked)
+    reader = reader_for(usual_model(model, kind, fact_strength), kind, device, fact_strength)
     predictions = reader.predict(without_labels(asked), table)
     for note in notes + doubts(asked, predictions, reader, has_table=bool(table)):
         say(note)

@@ -6,7 +6,7 @@
 __all__ = ['BLANKS', 'Provenance', 'Cases', 'BUILT_IN', 'DEFAULT_MODEL', 'MAX_STRENGTH', 'with_plain_blank', 'Fact', 'Question',
            'Prediction', 'pick', 'predicted', 'Effect', 'Evidence', 'Answerer', 'Scores', 'as_stored', 'Run', 'Study',
            'Reader', 'add_reader', 'reader_names', 'reader_named', 'study_for', 'settings_for', 'defaults',
-           'configure_any', 'locate', 'load_reader']
+           'configure_any', 'model_name', 'locate', 'load_reader']
 
 # %% ../../nbs/core/05_readers.ipynb #4d8cf153
 import math
@@ -207,7 +207,7 @@ class Study:
     lacking: Callable[[Any], str] = lambda config: ""  # why the data at hand rules out a run, if it does
     measure: str = "accuracy"  # what the mean of its scores is called
 
-# %% ../../nbs/core/05_readers.ipynb #6a9a5038
+# %% ../../nbs/core/05_readers.ipynb #e2f578bf
 @dataclass(frozen=True)
 class Reader:
     "One entry of the registry."
@@ -215,7 +215,7 @@ class Reader:
     name: str
     asks: Literal["cloze", "choice", "any"]  # the kind of question that it answers
     study: Study | None = None
-    load: Callable[[str, Any], Answerer] | None = None  # onto a device, from a path or "" for the shipped one
+    load: Callable[[Any, Any], Answerer] | None = None  # onto a device, from a path or "" for the shipped one
     network: Any = None  # the class that its study trains
     build: Any = None  # for a cloze network, makes an untrained one from its settings and its number of words
     recipe: Mapping[str, Any] = field(default_factory=dict)  # its usual settings, under those of a preset
@@ -224,7 +224,7 @@ class Reader:
     own: Mapping[str, Field[Any]] = field(default_factory=dict)  # settings that only it has
     code: Callable[[], str] | None = None  # for a user's reader, gives a digest of its code
 
-# %% ../../nbs/core/05_readers.ipynb #7aa01f6c
+# %% ../../nbs/core/05_readers.ipynb #3031a62d
 BUILT_IN = {
     "knreader.cloze.readers": ("as-reader", "knreader", "frequency"),
     "knreader.votes.fact_reader": ("fact-reader",),
@@ -233,6 +233,7 @@ BUILT_IN = {
     "knreader.pretrained.language": ("lm",),
     "knreader.pretrained.cross_encoder": ("pretrained", "as-rte-pretrained"),
     "knreader.pretrained.open_book": ("open-book",),
+    "knreader.pretrained.outside": ("server",),
 }
 _MODULES = {name: module for module, names in BUILT_IN.items() for name in names}
 _READERS: dict[str, Reader] = {}
@@ -290,7 +291,7 @@ def configure_any(preset: str = "auto", **settings: Any) -> Settings:
     "The settings of a run of any study."
     return study_for(settings.get("model", Settings.model)).configure(preset, **settings)
 
-# %% ../../nbs/core/05_readers.ipynb #2f622c33
+# %% ../../nbs/core/05_readers.ipynb #50c2a8bb
 def _trained_as(path: Path) -> str:
     from knreader.core.checkpoints import open_checkpoint  # which needs torch
 
@@ -304,8 +305,15 @@ def _trained_as(path: Path) -> str:
     return name
 
 
-def locate(model: str, asks: str) -> tuple[Reader, str]:
+def model_name(model: Any) -> str:
+    "What a model is called in messages."
+    return getattr(model, "__name__", type(model).__name__) if callable(model) else str(model)
+
+
+def locate(model: Any, asks: str) -> tuple[Reader, Any]:
     "The reader that a model stands for, and what to load it from. `asks` is the kind of question, for messages."
+    if callable(model) or re.fullmatch(r".+\.py:\w+", model := str(model)):
+        return import_module("knreader.pretrained.outside").FUNCTION, model
     name, _, source = model.partition(":")
     path = Path(os.path.expanduser(model))
     if name.lower() in reader_names():
@@ -325,15 +333,15 @@ def _no_such_model(model: str, asks: str) -> InputError:
         one.name for one in map(reader_named, reader_names()) if one.load and not one.code and one.asks in (asks, "any")
     ]
     kind = {"cloze": "cloze questions", "choice": "multiple choice", "any": "a plain question"}[asks]
-    paths = f"a checkpoint, or the folder of a run{searched(os.path.expanduser(model))}"
+    paths = f"file.py:function, a checkpoint, or the folder of a run{searched(os.path.expanduser(model))}"
     return InputError(f"{model}: no such model for {kind}; give {', '.join(names)}, {paths}")
 
-# %% ../../nbs/core/05_readers.ipynb #0e2d03cd
+# %% ../../nbs/core/05_readers.ipynb #397a13c8
 DEFAULT_MODEL = "lm:google/flan-t5-large"
 MAX_STRENGTH = 1000
 
 
-def load_reader(model: str, asks: str, device: "str | torch.device", strength: float | None = None) -> Answerer:
+def load_reader(model: Any, asks: str, device: "str | torch.device", strength: float | None = None) -> Answerer:
     "The reader that a user means, ready for this kind of question."
     reader, source = locate(model, asks)
     if reader.load is None:

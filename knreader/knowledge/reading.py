@@ -64,7 +64,7 @@ def as_text(question: Question) -> Question:
         question = replace(question, story=story, question=asked, options=options, tokenised=False)
     return replace(question, question=BLANKS.sub(GAP, question.question))
 
-# %% ../../nbs/knowledge/08_reading.ipynb #28ab460c
+# %% ../../nbs/knowledge/08_reading.ipynb #ae67be1c
 _SKIPPED = " ... "  # between two passages of a story
 
 
@@ -72,6 +72,7 @@ class TextReader(Answerer):
     "A reader that is told its facts and its story as text."
 
     sorts_options = True
+    keeps_own = False  # whether it reads all of a question's own facts, and searches only the table
 
     @abstractmethod
     def read(self, told: Told) -> Array:
@@ -112,6 +113,11 @@ class TextReader(Answerer):
         story = _SKIPPED.join(question.story[start:end] for start, end in spans)
         return told._replace(story=self.worded(story, typed)), spans
 
+    def _facts_for(self, question: Question, search: Search) -> list[Fact]:
+        if not self.keeps_own:
+            return search.facts_for(question)
+        return list(dict.fromkeys(own_facts(question) + search.facts_for(replace(question, facts=()))))
+
     def _scores(self, told: Told) -> Array:
         "Those of the options in their own order."
         order = list(range(len(told.options)))
@@ -123,7 +129,7 @@ class TextReader(Answerer):
     def predict(self, questions: Sequence[Question], kb: Path | Facts | None = None) -> list[Prediction]:
         search, predictions, all_told = Search(kb), [], []
         for question in counted(map(as_text, questions), "Reading", len(questions), "questions"):
-            facts = search.facts_for(question)
+            facts = self._facts_for(question, search)
             told, _ = self.told(question, facts)
             predictions.append(predicted(question, self._scores(told), facts))
             all_told.append(told)
@@ -133,7 +139,7 @@ class TextReader(Answerer):
 
     def explain(self, question: Question, kb: Path | Facts | None = None) -> tuple[dict[str, float], Evidence]:
         question, search = as_text(question), Search(kb)
-        facts = search.facts_for(question)
+        facts = self._facts_for(question, search)
         told, spans = self.told(question, facts, typed=True)
         if not told.options and question.has_blank:
             told = told._replace(options=tuple(self.propose(told)))

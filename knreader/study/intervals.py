@@ -124,13 +124,13 @@ def verdict_note(comparisons: int) -> str:
     "What a table of verdicts has to say about its intervals."
     return f"A verdict allows for all {comparisons} comparisons, so it asks for more than the interval shown."
 
-# %% ../../nbs/study/03_intervals.ipynb #949bd507
+# %% ../../nbs/study/03_intervals.ipynb #ca18b6c0
 def groups_of(questions: Sequence[Question]) -> Array:
     "For each question, the number of the group that it is resampled with."
     numbers: dict[object, int] = {}
     groups = np.array([numbers.setdefault(one.story or (one.question, one.options), len(numbers)) for one in questions])
     if len(numbers) > BLOCKS and all(one.story and one.has_blank for one in questions):
-        return groups * BLOCKS // len(numbers)
+        groups = groups * BLOCKS // len(numbers)
     return groups
 
 # %% ../../nbs/study/03_intervals.ipynb #5f4d11eb
