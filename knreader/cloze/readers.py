@@ -160,7 +160,7 @@ def _packed(story: Sequence[str], question: Sentence, candidates: Iterable[str])
     words = sorted(candidates)  # so that their order says nothing
     return pack_questions([from_tokens([tuple(story)], question, words, words[0])])
 
-# %% ../../nbs/cloze/10_readers.ipynb #8a4591da
+# %% ../../nbs/cloze/10_readers.ipynb #f7557c32
 PROPOSED = 10
 _WORTH_COMPILING = 5000  # tokens: a shorter story is read in less time than the fast kernel takes to build
 
@@ -191,6 +191,10 @@ class ClozeAnswerer(Answerer):
         "The probabilities of very many candidates for one question, as a rule with no facts."
         return self.probabilities(Split.bare(asked))
 
+    def eligible(self, words: list[str], story: Sequence[str], question: Sentence) -> list[str]:
+        "Those of a story's words that it may propose."
+        return words
+
     def table(self, kb: Path | Facts | None) -> Path | Facts | None:
         "The table of facts that it is to use."
         if kb and not self.memory.facts:
@@ -210,7 +214,7 @@ class ClozeAnswerer(Answerer):
         "The likeliest words of a story, best first."
         counts = Counter({word: count for word, count in Counter(story).items() if not is_stop_word(word)})
         words = sorted(word for word, _ in counts.most_common(3 * MAX_CANDIDATES))
-        if len(words) < 2:
+        if len(words) < 2 or not (words := self.eligible(words, story, question)):
             raise InputError("the story has too few words to propose candidates from")
         [scores] = self.screen(_packed(story, question, words), kb)
         return [words[n] for n in (-scores).argsort(kind="stable")[:PROPOSED]]

@@ -174,7 +174,7 @@ def taken_away(
         shown.sort(key=lambda fact: abs(fact["removed"]["change"]) if fact["removed"] else -1, reverse=True)
     return {"facts": shown, "no_facts": no_facts}
 
-# %% ../../nbs/knowledge/06_effects.ipynb #e39357b6
+# %% ../../nbs/knowledge/06_effects.ipynb #0d925c69
 class Voter(NamedTuple):
     "A fact or a passage, with its vote on each option that it names."
 
@@ -194,11 +194,27 @@ class Tally:
     passages: list[Voter]
     facts: list[Voter]
     strength: float  # which the facts' votes were given
+    adds_up: bool = True  # or else only the strongest facts count
+
+    def counted(self, without: Collection[int] = ()) -> list[Voter]:
+        "Each fact with those of its votes that count, perhaps without some of the facts."
+        kept = [Voter(fact, {} if number in without else votes) for number, (fact, votes) in enumerate(self.facts)]
+        if self.adds_up:
+            return kept
+        strongest: dict[tuple[int, bool], int] = {}  # for each option, and for or against
+        for number, (_, votes) in enumerate(kept):
+            for option, vote in votes.items():
+                if abs(vote) > abs(kept[strongest.setdefault((option, vote > 0), number)].votes[option]):
+                    strongest[option, vote > 0] = number
+        return [
+            Voter(fact, {option: vote for option, vote in votes.items() if strongest[option, vote > 0] == number})
+            for number, (fact, votes) in enumerate(kept)
+        ]
 
     def probabilities(self, without: Collection[int] = ()) -> Array:
         "Those of the options, perhaps without some of the facts."
         log_odds = self.story.astype(float)
-        for voter in self.passages + [voter for number, voter in enumerate(self.facts) if number not in without]:
+        for voter in self.passages + self.counted(without):
             for option, vote in voter.votes.items():
                 log_odds[option] += vote
         odds: Array = np.exp(log_odds - log_odds.max())
@@ -211,8 +227,10 @@ class Tally:
         def by_name(voter: Voter) -> dict[str, float]:
             return {options[option]: vote for option, vote in voter.votes.items()}
 
-        voters = sorted(self.facts, key=_size, reverse=True)
-        ranked, total = replace(self, facts=voters), sum(map(_size, voters))
+        counted = self.counted()
+        order = sorted(range(len(counted)), key=lambda number: _size(counted[number]), reverse=True)
+        ranked, voters = replace(self, facts=[self.facts[n] for n in order]), [counted[n] for n in order]
+        total = sum(map(_size, voters))
         shares = [_size(voter) / total if total else bool(voter.votes) / len(voters) for voter in voters]
         facts = [voter.fact for voter in voters]
         found = taken_away(facts, scores, lambda removals: map(ranked.probabilities, removals), tried, shares)

@@ -92,14 +92,17 @@ def facts_about(words: Iterable[str], table: Path | Facts, source: str = "all", 
     parts = [rows[bounds[n] : bounds[n + 1]] for n, one in enumerate(from_array(arrays["lemmas"])) if one in wanted]
     return with_notes_said(table, arrays).take(np.unique(np.concatenate([rows[:0], *parts])))
 
-# %% ../../nbs/knowledge/05_search.ipynb #ed18355b
+# %% ../../nbs/knowledge/05_search.ipynb #682aa526
+_NUMBERS = {str(n): word for n, word in enumerate("zero one two three four five six seven eight nine ten".split())}
+
+
 @lru_cache(maxsize=100_000)
 def _lemma_of(word: str) -> str | None:
     if is_stop_word(word):
         return None
-    if other_numbers(word):  # no dictionary knows that wumbles are more than one wumble, so both lose their ending
-        return re.sub(r"(?<=\w{3})[es]+$", "", word.lower())
-    return lemma(lemma(word))  # the lemma of lays is lay, and that of lay is lie
+    if other_numbers(word):  # no dictionary knows that wumbles are more than one wumble, or daxes than one dax
+        return re.sub(r"(?<=\w\w[sxzh])es?$|(?<=\w\w[^s])s$", "", word.lower())
+    return _NUMBERS.get(word) or lemma(lemma(word))  # the lemma of lays is lay, and that of lay is lie
 
 
 def content(words: Iterable[str]) -> set[str]:

@@ -6,13 +6,14 @@
 __all__ = ['VOTING', 'VotingBatch', 'VotingBatcher', 'Hints', 'FactReader', 'with_story', 'fit_votes', 'VotingAnswerer',
            'save_votes']
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #a70c3cbd
+# %% ../../nbs/votes/03_fact_reader.ipynb #4a5a8bd1
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -28,10 +29,13 @@ from ..core.cache import Array, digest, group
 from ..core.checkpoints import as_arrays, as_tensors, open_checkpoint, write_checkpoint
 from ..core.readers import Cases, Evidence, Provenance, Run, Scores, add_reader, defaults
 from ..data.cbt import PackedQuestions
-from ..kernels.bigru import upload
+from ..data.text import BLANK, Sentence
 from ..knowledge.effects import Span, Tally, Voter, shaded
 from ..knowledge.facts import RELATIONS, Facts
+from ..knowledge.search import content
+from .counting import Ballot, fact_fits, passage_voters, tally
 from knreader.votes.matching import (
+    DETERMINERS,
     WEIGHTS,
     Comparer,
     Comparison,
@@ -39,8 +43,8 @@ from knreader.votes.matching import (
     by_candidate,
     load_matchers,
     load_meanings,
+    look_up,
     summed,
-    with_passages,
 )
 
 # %% ../../nbs/votes/03_fact_reader.ipynb #ea94c1d4
@@ -85,7 +89,7 @@ class Hints(nn.Module):
         fits: Tensor = (fact * expected.index_select(0, compared.question)).sum(1)
         return fits / math.sqrt(_WIDTH)
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #e08315b0
+# %% ../../nbs/votes/03_fact_reader.ipynb #7c0515ab
 _LEVER = 4  # Adam moves a weight by about 2 in a run, and the strength may have to go from 1 to 50, or to 0.01
 
 
@@ -105,17 +109,16 @@ class FactReader(ASReader):
         "The story's reader is finished, so it never drops a word."
         return super().train(False)
 
-    def strength(self, own: bool = False) -> Tensor:
-        "The usual strength of a user's own facts, or of those that it was trained on."
-        return self.matchers.facts.strength if own else (_LEVER * self.log_strength).exp()
+    def strength(self) -> Tensor:
+        "That of the facts that it was trained on."
+        return (_LEVER * self.log_strength).exp()
 
-    def votes(self, compared: Comparison, blank: Tensor, own: bool = False, strength: float | None = None) -> Tensor:
+    def votes(self, compared: Comparison, blank: Tensor, strength: float | None = None) -> Tensor:
         "Each vote, in log-odds."
-        usual = self.strength(own)
-        votes: Tensor = (usual if strength is None else strength) * self.matchers.facts(compared)
-        if not own:
-            votes = votes + (1 if strength is None else (strength / usual).clamp(max=1)) * self.hints(compared, blank)
-        return votes
+        usual = self.strength()
+        matched: Tensor = (usual if strength is None else strength) * self.matchers.facts(compared)
+        hinted: Tensor = (1 if strength is None else (strength / usual).clamp(max=1)) * self.hints(compared, blank)
+        return matched + hinted
 
     def forward(self, batch: Batch) -> Tensor:  # (questions, candidates): log-probabilities
         assert isinstance(batch, VotingBatch)
@@ -167,28 +170,27 @@ def _score(run: Run, split: str) -> tuple[Scores, Cases]:
 
 VOTING = replace(CLOZE, provenance=_provenance, train=_train, score=_score)
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #8c4690b3
-class _Count(NamedTuple):
-    "All that decides a batch of questions."
-
-    story: Tensor  # (questions, candidates): the AS Reader's log-probabilities, times any trust
-    within: Tensor  # (questions, candidates, mentions): each mention's share of its candidate's attention
-    votes: list[tuple[Comparison, Tensor]]  # of the facts, and then of any passages
-
-
-def _voters(split: Split, compared: Comparison, votes: Tensor) -> list[Voter]:
-    "The facts of a single question's memory that name a candidate, with their votes."
+# %% ../../nbs/votes/03_fact_reader.ipynb #9e43d8f7
+def _learned_voters(split: Split, row: int, votes: Iterable[tuple[int, int, float]]) -> list[Voter]:
+    "The facts of a question's memory, from the place, the candidate and the size of each vote."
     voters: dict[int, Voter] = {}
-    columns = compared.place.tolist(), compared.candidate.tolist(), votes.tolist()
-    for place, candidate, vote in zip(*columns, strict=True):
-        voter = voters.setdefault(place, Voter(split.facts[split.memory[0, place]], {}))
-        voter.votes[candidate] = vote
+    for place, candidate, vote in votes:
+        voters.setdefault(place, Voter(split.facts[split.memory[row, place]], {})).votes[candidate] = vote
     return list(voters.values())
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #fce2c3df
-_CROWD = 25  # facts for a question, half a memory: few people write so many by hand
 
+def _chosen_tally(split: Split, row: int, from_story: Array, strength: float | None) -> Tally:
+    asked = split.questions
 
+    def lower(tokens: Array) -> list[str]:
+        return [word if word == BLANK else word.lower() for word in asked.spelled(tokens)]
+
+    story, question = lower(asked.span(asked.story[row])), lower(asked.span(asked.question[row]))
+    ballot = Ballot(story, question, [[word] for word in lower(asked.candidates[row])])
+    facts = [split.facts[place] for place in split.memory[row] if place >= 0]
+    return tally(ballot.trust * from_story, passage_voters(ballot), facts, fact_fits(ballot, facts), strength)
+
+# %% ../../nbs/votes/03_fact_reader.ipynb #cd3639d7
 class VotingAnswerer(NetworkAnswerer):
     "A trained fact-reader."
 
@@ -203,52 +205,50 @@ class VotingAnswerer(NetworkAnswerer):
         return own and self.trained.kind != "own"
 
     @torch.no_grad()
-    def _counts(self, split: Split, own: bool) -> Iterator[tuple[Array, _Count]]:
-        reader, chosen = self.reader, self._are_chosen(own)
-        batcher = VotingBatcher(split, self.trained.vocabulary, self.device)
-        passages = Comparer(with_passages(split.questions), load_meanings(), self.device) if chosen else None
+    def _tallies(self, split: Split, own: bool) -> Iterator[tuple[int, Tally, Tensor]]:
+        "Each question's row, its tally, and each mention's share of its candidate's attention."
+        reader, chosen, vocabulary = self.reader, self._are_chosen(own), self.trained.vocabulary
+        batcher = VotingBatcher(Split.bare(split.questions) if chosen else split, vocabulary, self.device)
+        strength = reader.strength().item() if self.strength is None else self.strength
         for rows in scoring_rows(split.questions):
             batch = batcher(rows)
-            reading = reader.read(batch)
-            logits, blank = reading.terms.sum(1), reading.states[: len(rows)]
-            story = attention_sum(logits, batch.candidate, reader.config.pooling)
-            votes = [(batch.compared, reader.votes(batch.compared, blank, chosen, self.strength))]
-            if passages:
-                compared = passages(rows)
-                trust = reader.matchers.trust(upload(split.questions.story[rows, 1], self.device))
-                story = trust[:, None] * story
-                votes.append((compared, reader.matchers.passage_votes(compared, trust)))
+            reading, compared = reader.read(batch), batch.compared
+            logits = reading.terms.sum(1)
+            stories = attention_sum(logits, batch.candidate, reader.config.pooling).cpu().numpy()
             within = logits[:, None].masked_fill(~batch.candidate, -math.inf).softmax(2)
-            yield rows, _Count(story, within, votes)
+            votes = (
+                compared.place,
+                compared.candidate,
+                reader.votes(compared, reading.states[: len(rows)], self.strength),
+            )
+            for n, row in enumerate(rows.tolist()):
+                story = stories[n, : (split.questions.candidates[row] >= 0).sum()]
+                if chosen:
+                    yield row, _chosen_tally(split, row, story, self.strength), within[n]
+                else:
+                    own_votes = zip(*(column[compared.question == n].tolist() for column in votes), strict=True)
+                    yield row, Tally(story, [], _learned_voters(split, row, own_votes), strength), within[n]
 
     def probabilities(self, split: Split, own: bool = False) -> Array:
-        found = np.zeros(split.questions.candidates.shape, dtype=np.float32)
-        for rows, count in self._counts(split, own):
-            log_odds = count.story
-            for compared, votes in count.votes:
-                log_odds = log_odds + by_candidate(votes, compared, log_odds.shape)
-            found[rows] = log_odds.softmax(1).cpu().numpy()
+        found = np.zeros(split.questions.candidates.shape)
+        for row, count, _ in self._tallies(split, own):
+            found[row, : len(count.story)] = count.probabilities()
         return found
 
     def reasons(self, split: Split, own: bool, scores: dict[str, float], spans: list[Span]) -> Evidence:
-        [(_, count)], chosen = self._counts(split, own), self._are_chosen(own)
-        facts = _voters(split, *count.votes[0])
-        passages = _voters(with_passages(split.questions), *count.votes[1]) if chosen else []
-        strength = self.reader.strength(chosen).item() if self.strength is None else self.strength
-        found = Tally(count.story[0].cpu().numpy(), passages, facts, strength).evidence(scores, TRIED)
-        found["attention"] = shaded(spans, np.array(list(scores.values())) @ count.within[0].cpu().numpy())
-        return found
+        [(_, count, within)] = self._tallies(split, own)
+        attention = shaded(spans, np.array(list(scores.values())) @ within.cpu().numpy())
+        return count.evidence(scores, TRIED) | {"attention": attention}
 
     def screen(self, asked: PackedQuestions, kb: Path | Facts | None) -> Array:
         chosen = self._are_chosen(kb is not None)
         return self.probabilities(self.remember(asked, kb if chosen else None, chosen), chosen)
 
-    def warnings(self, split: Split, own: bool) -> list[str]:
-        if not self._are_chosen(own) or self.strength is not None or (split.memory >= 0).sum(1).mean() < _CROWD:
-            return []
-        low = self.reader.strength().item()
-        cause = "Warning: many facts vote, each as strongly as one that was chosen for the question."
-        return [f"{cause} If most are beside the point, give a fact strength near ConceptNet's, {low:.2f}."]
+    def eligible(self, words: list[str], story: Sequence[str], question: Sentence) -> list[str]:
+        known, asked = look_up(words, load_meanings()), content(question)
+        things = {word for before, word in pairwise(story) if before in DETERMINERS}
+        verbs = set(compress(words, known.verb > 2 * known.noun)) - things  # a name is seldom seen to be either
+        return [word for word in words if word not in verbs and not content([word]) & asked]
 
 # %% ../../nbs/votes/03_fact_reader.ipynb #74eb0f2c
 def save_votes(path: Path, reader: FactReader) -> None:
