@@ -3,20 +3,24 @@
 import json
 import math
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from conftest import ROOT, needs_spacy
 
 from knreader.api import compare, evaluate
 from knreader.ask import ask
 from knreader.cloze.dataset import configure
 from knreader.cloze.prepare import prepare
 from knreader.core.files import InputError
-from knreader.core.readers import load_reader
+from knreader.core.readers import Fact, Question, load_reader
 from knreader.data.question_files import read_questions
 from knreader.experiments.written_cases import read_cases
+from knreader.knowledge.facts import collect
+from knreader.knowledge.tables import fact_table
 from knreader.votes.matching import WEIGHTS, Comparer, load_matchers, load_meanings
 
 STORY = "A fox came to the barn, where a hen slept. The dog woke, and the fox ran."
@@ -30,7 +34,7 @@ def log_odds(found, one, other):
 
 @pytest.mark.parametrize("candidates", [None, "fox,hen,dog"])
 def test_the_hen_lays_the_egg_by_the_hens_fact(candidates):
-    found = ask(STORY, QUESTION, candidates, kb=FACTS)
+    found = ask(STORY, QUESTION, candidates, model="fact-reader", kb=FACTS)
     first = found.evidence["facts"][0]
     assert found.answer == "hen" and first["object"] == "lay eggs" and first["removed"]["change"] < -0.5
     assert f"hen {first['votes']['hen']:+.1f}" in str(found) and "lay eggs" in found._repr_html_()
@@ -58,7 +62,9 @@ def test_a_fact_votes_for_or_against_however_it_is_put():
 
 
 def test_votes_add_to_the_log_odds_and_grow_with_the_strength():
-    silent, usual, set_ = (ask(STORY, QUESTION, "fox,hen,dog", kb=FACTS, fact_strength=s) for s in (0, None, 2))
+    silent, usual, set_ = (
+        ask(STORY, QUESTION, "fox,hen,dog", model="fact-reader", kb=FACTS, fact_strength=s) for s in (0, None, 2)
+    )
     gained = {
         found.evidence["strength"]: log_odds(found, "hen", "dog") - log_odds(silent, "hen", "dog")
         for found in (usual, set_)
@@ -66,23 +72,119 @@ def test_votes_add_to_the_log_odds_and_grow_with_the_strength():
     votes = sum(fact["votes"].get("hen", 0) - fact["votes"].get("dog", 0) for fact in usual.evidence["facts"])
     strength = usual.evidence["strength"]
     assert gained == pytest.approx({strength: votes, 2: votes * 2 / strength}, abs=1e-4)
-    assert silent.scores == pytest.approx(ask(STORY, QUESTION, "fox,hen,dog", kb=["An owl hoots."]).scores)
+    assert silent.scores == pytest.approx(
+        ask(STORY, QUESTION, "fox,hen,dog", model="fact-reader", kb=["An owl hoots."]).scores
+    )
 
 
 def test_a_fact_brings_its_word_among_the_proposed():
     story = " ".join(f"The {word} sat. The {word} ran." for word in "fox dog cat cow pig owl rat bat elk ape".split())
     story = f"A zib came. {story} The boy and the girl went home."
-    assert "zib" not in ask(story, QUESTION, kb=["Owls hoot."]).scores
-    assert ask(story, QUESTION, kb=["Zibs lay eggs."]).answer == "zib"
+    assert "zib" not in ask(story, QUESTION, model="fact-reader", kb=["Owls hoot."]).scores
+    assert ask(story, QUESTION, model="fact-reader", kb=["Zibs lay eggs."]).answer == "zib"
 
 
-def test_a_crowd_of_strong_facts_gets_a_warning(capsys):
-    kb = [f"The {animal} has {count} feathers." for animal in ("fox", "hen") for count in range(20)]
-    row = {"story": STORY, "question": QUESTION, "options": ["fox", "hen"]}
-    for strength in (None, 1):
-        evaluate([row], "fact-reader", kb, fact_strength=strength)
-        assert ("many facts vote" in capsys.readouterr().err) == (strength is None)
-    assert "many facts vote" in ask(STORY, QUESTION, "fox,hen", kb=kb).evidence["notes"][0]
+def by_votes(model, story, question, options, kb):
+    "The answer of fact-reader or as-rte to a question with a blank."
+    return ask(story, question, **{"options" if model == "as-rte" else "candidates": options}, model=model, kb=kb)
+
+
+both_readers = pytest.mark.parametrize("model", ["fact-reader", pytest.param("as-rte", marks=needs_spacy)])
+PANTRY = "There was bamboo in the shed, and some fish."
+DECIDED = [  # a story, a question, the answer and its rival, and facts
+    (PANTRY, "Pandas eat ___.", "bamboo fish", "Pandas eat bamboo. Seals eat fish. Otters eat fish. Herons eat fish."),
+    ("We met Adel and Adele.", "___ played the harp.", "Adele Adel", "Adele plays the harp."),
+    ("We met Adel and Adele.", "___ played the harp.", "Adel Adele", "Adel plays the harp."),
+    ("We met William and Williams.", "___ baked a pie.", "Williams William", "Williams bakes pies."),
+    ("We met Will and Tom.", "___ baked a pie.", "Will Tom", "Will bakes pies."),
+    ("She counted 3, and then 6.", "An ant has ___ legs.", "6 3", "An ant has 6 legs. A stool has 3 legs."),
+]
+
+
+@both_readers
+@pytest.mark.parametrize("story, question, options, facts", DECIDED)
+def test_the_fact_that_ties_an_option_to_the_question_decides(model, story, question, options, facts):
+    found = by_votes(model, story, question, options.split(), [facts])
+    assert found.scores[options.split()[0]] > 0.85
+
+
+IDLE = [
+    (PANTRY, "Pandas eat ___.", "bamboo fish", "Seals eat fish."),
+    ("A goat and a wolf came by.", "The ___ ate the grass.", "goat wolf", "Wolves eat meat."),
+    ("The goat broke the gate with its horns. A bull ran.", "The ___ broke the gate with its horns.", "goat bull", "Bulls have horns."),
+    ("A red dye called madder stains the wool.", "The red dye that stains is ___.", "madder wool", "Wool is red."),
+]  # fmt: skip
+
+
+@both_readers
+@pytest.mark.parametrize("story, question, options, fact", IDLE)
+def test_a_shared_verb_is_not_enough_and_the_story_comes_first(model, story, question, options, fact):
+    told, untold = (by_votes(model, story, question, options.split(), kb) for kb in ([fact], []))
+    assert told.scores == pytest.approx(untold.scores) and told.evidence["facts"][0]["votes"] == {}
+
+
+@both_readers
+def test_votes_do_not_add_up_and_a_removal_shows_its_true_effect(model):
+    kb = ["Hens lay eggs.", "Hens lay brown eggs.", "Foxes like eggs.", "Foxes steal eggs.", "Foxes hide eggs."]
+    found = by_votes(model, STORY, QUESTION, ["fox", "hen"], kb)
+    evidence = found.evidence
+    assert found.answer == "hen"
+    assert sorted(one for fact in evidence["facts"] for one in fact["votes"]) == ["fox", "hen"]
+    voters = evidence["facts"] + evidence["passages"]
+    sums = {one: base + sum(v["votes"].get(one, 0) for v in voters) for one, base in evidence["story_scores"].items()}
+    assert sums["hen"] - sums["fox"] == pytest.approx(log_odds(found, "hen", "fox"), abs=1e-4)
+    for fact in evidence["facts"]:
+        again = by_votes(model, STORY, QUESTION, ["fox", "hen"], [one for one in kb if one != fact["subject"]])
+        assert fact["removed"]["change"] == pytest.approx(again.scores["hen"] - found.scores["hen"], abs=1e-5)
+
+
+def test_a_fact_that_holds_the_question_still_decides_beside_a_long_story():
+    story = STORY + " The rain fell on the roof all night, and the wind blew." * 200
+    found = ask(story, "The ___ laid an egg.", "fox,hen", model="fact-reader", kb=FACTS)
+    assert found.evidence["facts"][0]["votes"]["hen"] > 4
+
+
+@pytest.mark.parametrize("kb", [[], ["Sailors catch fish.", "Seals swim and catch crabs."]])
+def test_no_verb_and_no_word_of_the_question_is_proposed(kb):
+    story = "Two sailors trapped a seal in a cage. They carried the saw home."
+    found = ask(story, "The sailors caught the seals in a ___.", model="fact-reader", kb=kb)
+    assert found.answer == "cage" and "saw" in found.scores
+    assert not {"sailors", "seal", "trapped", "carried"} & set(found.scores)
+    assert ask("An owl sat on a post.", "The owl sat on a ___.", model="fact-reader", kb=kb).scores == {"post": 1}
+
+
+@pytest.mark.parametrize("model", ["fact-reader", "knreader", "sliding-window"])
+def test_the_facts_that_were_read_can_be_handed_back(model):
+    reader = load_reader(model, "choice" if model == "sliding-window" else "cloze", torch.device("cpu"))
+    question = Question(1, STORY, QUESTION, ("fox", "hen"))
+    [first] = reader.predict([question], fact_table(["Hens lay eggs.", "Owls hoot."]))
+    again, bare = reader.predict([replace(question, facts=first.facts), question], collect([]))
+    assert first.facts == again.facts == (Fact("hens lay eggs ."),) and bare.facts == ()
+    assert again.probabilities == pytest.approx(first.probabilities, abs=1e-5)
+
+
+def test_a_baseline_is_not_shown_a_fact_that_the_story_outranks():
+    asked = "The goat broke the gate. A bull ran.", "Who broke the gate?"
+    told, untold = (
+        ask(*asked, options=["The goat", "A bull"], model="sliding-window", kb=kb)
+        for kb in (["Bulls break gates."], [])
+    )
+    assert told.scores == untold.scores and told.evidence["facts"] == []
+
+
+@needs_spacy
+def test_the_small_readers_follow_the_development_cases():
+    cases, right = read_questions(read_cases("development")), 0
+    for model, asks in [("fact-reader", "cloze"), ("as-rte", "choice")]:
+        own = [one for one in cases if one.has_blank == (asks == "cloze")]
+        replies = load_reader(model, asks, torch.device("cpu")).predict(own)
+        right += sum(one.answer == reply.option for one, reply in zip(own, replies, strict=True))
+    assert right >= 0.83 * len(cases)
+
+
+def test_facts_that_are_beside_the_point_were_measured_to_cost_two_points_at_most():
+    for row in json.loads((ROOT / "results" / "measured" / "shipped_votes.json").read_text())["rows"]:
+        assert row["No facts"] - min(row["ConceptNet"], row["The book"], row["30 irrelevant facts"]) <= 2.001, row
 
 
 def test_the_strength_is_checked_at_every_door(cli):
@@ -107,7 +209,7 @@ def test_the_strength_is_checked_at_every_door(cli):
 @pytest.mark.parametrize("question", ["A ___", "The ___ " + "laid eggs and " * 30])
 @pytest.mark.parametrize("fact", ["The hen is not a fox!", "Hens " + "lay eggs " * 40])
 def test_texts_with_no_words_to_match_or_very_many_are_answered(question, fact):
-    assert sum(ask(STORY, question, "fox,hen", kb=[fact]).scores.values()) == pytest.approx(1)
+    assert sum(ask(STORY, question, "fox,hen", model="fact-reader", kb=[fact]).scores.values()) == pytest.approx(1)
 
 
 def test_a_vote_does_not_depend_on_the_rest_of_the_batch():

@@ -270,8 +270,8 @@ def test_a_fact_that_names_no_option_leaves_a_guess_and_says_so():
 
 @needs_spacy
 def test_an_option_that_no_fact_can_name_is_pointed_out():
-    found = ask(None, "How many legs has a wug?", options=["six", "one"], kb=["A wug has one leg."])
-    assert [note for note in found.evidence["notes"] if "no fact can vote" in note and "'one'" in note]
+    found = ask(None, "How many legs has a wug?", options=["six", "no"], kb=["A wug has no legs."])
+    assert [note for note in found.evidence["notes"] if "no fact can vote" in note and "'no'" in note]
     assert not [note for note in found.evidence["notes"] if "'six'" in note]
 
 

@@ -6,7 +6,7 @@
 __all__ = ['VOTING', 'VotingBatch', 'VotingBatcher', 'Hints', 'FactReader', 'with_story', 'fit_votes', 'VotingAnswerer',
            'save_votes']
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #4a5a8bd1
+# %% ../../nbs/votes/03_fact_reader.ipynb #4ca372c6
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ from ..core.cache import Array, digest, group
 from ..core.checkpoints import as_arrays, as_tensors, open_checkpoint, write_checkpoint
 from ..core.readers import Cases, Evidence, Provenance, Run, Scores, add_reader, defaults
 from ..data.cbt import PackedQuestions
-from ..data.text import BLANK, Sentence
+from ..data.text import BLANK, Sentence, lemma
 from ..knowledge.effects import Span, Tally, Voter, shaded
 from ..knowledge.facts import RELATIONS, Facts
 from ..knowledge.search import content
@@ -190,7 +190,7 @@ def _chosen_tally(split: Split, row: int, from_story: Array, strength: float | N
     facts = [split.facts[place] for place in split.memory[row] if place >= 0]
     return tally(ballot.trust * from_story, passage_voters(ballot), facts, fact_fits(ballot, facts), strength)
 
-# %% ../../nbs/votes/03_fact_reader.ipynb #cd3639d7
+# %% ../../nbs/votes/03_fact_reader.ipynb #d9349f7a
 class VotingAnswerer(NetworkAnswerer):
     "A trained fact-reader."
 
@@ -237,8 +237,9 @@ class VotingAnswerer(NetworkAnswerer):
 
     def reasons(self, split: Split, own: bool, scores: dict[str, float], spans: list[Span]) -> Evidence:
         [(_, count, within)] = self._tallies(split, own)
-        attention = shaded(spans, np.array(list(scores.values())) @ within.cpu().numpy())
-        return count.evidence(scores, TRIED) | {"attention": attention}
+        found: Evidence = count.evidence(scores, TRIED)
+        found["attention"] = shaded(spans, np.array(list(scores.values())) @ within.cpu().numpy())
+        return found
 
     def screen(self, asked: PackedQuestions, kb: Path | Facts | None) -> Array:
         chosen = self._are_chosen(kb is not None)
@@ -246,8 +247,9 @@ class VotingAnswerer(NetworkAnswerer):
 
     def eligible(self, words: list[str], story: Sequence[str], question: Sentence) -> list[str]:
         known, asked = look_up(words, load_meanings()), content(question)
-        things = {word for before, word in pairwise(story) if before in DETERMINERS}
-        verbs = set(compress(words, known.verb > 2 * known.noun)) - things  # a name is seldom seen to be either
+        verbs = set(compress(words, known.verb > 2 * known.noun))  # a name is seldom seen to be either
+        verbs |= {word for word in words if word.endswith(("ed", "ing")) and lemma(word) != word}
+        verbs -= {word for before, word in pairwise(story) if before in DETERMINERS}
         return [word for word in words if word not in verbs and not content([word]) & asked]
 
 # %% ../../nbs/votes/03_fact_reader.ipynb #74eb0f2c

@@ -6,7 +6,7 @@
 __all__ = ['WEIGHTS', 'NEGATORS', 'CLAUSE_OPENERS', 'DETERMINERS', 'MOST_WORDS', 'FEATURES', 'LOOSE', 'KNOTS', 'MOST_PASSAGES',
            'unit', 'Meanings', 'load_meanings', 'stem', 'Lexicon', 'look_up', 'relation_words', 'negated', 'Comparison',
            'Comparer', 'with_listed_facts', 'summed', 'by_candidate', 'Matcher', 'passages', 'best_passages',
-           'with_passages', 'Matchers', 'load_matchers']
+           'Matchers', 'load_matchers']
 
 # %% ../../nbs/votes/01_matching.ipynb #a5768bc2
 import re
@@ -395,7 +395,7 @@ def passages(story: Sequence[str], candidates: Collection[str]) -> Iterator[Sent
         if complete:
             yield tuple(passage)
 
-# %% ../../nbs/votes/01_matching.ipynb #387ef104
+# %% ../../nbs/votes/01_matching.ipynb #f26635fb
 MOST_PASSAGES = 3  # for each candidate
 
 
@@ -413,25 +413,7 @@ def best_passages(
     kept = dict.fromkeys(passage for candidate in sorted(ranked) for passage in ranked[candidate][:MOST_PASSAGES])
     return [Fact(" ".join(passage), "", "") for passage in kept]
 
-
-def with_passages(asked: PackedQuestions) -> Split:
-    "The questions, with passages of their stories for facts."
-
-    def lower(tokens: Array) -> list[str]:
-        return [word.lower() for word in asked.spelled(tokens)]
-
-    def of_question(row: int) -> list[Fact]:
-        story, candidates = lower(asked.span(asked.story[row])), lower(asked.candidates[row])
-        wanted = {_lemma(word) for word in lower(asked.span(asked.question[row])) if not _is_stop_word(word)}
-        return best_passages(
-            passages(story, set(candidates)),
-            shared=lambda passage: len(wanted.intersection(map(_lemma, passage))),
-            named=lambda passage: [number for number, word in enumerate(candidates) if word in passage],
-        )
-
-    return with_listed_facts(asked, [of_question(row) for row in range(len(asked))])
-
-# %% ../../nbs/votes/01_matching.ipynb #9dcd943e
+# %% ../../nbs/votes/01_matching.ipynb #41d741ee
 class Matchers(nn.Module):
     "A matcher for facts, and one for passages of the story."
 
@@ -443,11 +425,6 @@ class Matchers(nn.Module):
     def trust(self, lengths: Tensor) -> Tensor:
         "The AS Reader's share in reading stories of these lengths."
         return lengths / (lengths + self.log_length.exp())
-
-    def passage_votes(self, compared: Comparison, trust: Tensor) -> Tensor:
-        "The vote of each passage."
-        votes: Tensor = (1 - trust[compared.question]) * self.passages.strength * self.passages(compared)
-        return votes
 
 
 def load_matchers(path: Path = WEIGHTS / "matchers.safetensors") -> Matchers:

@@ -48,7 +48,7 @@ def with_a_blank(question: str) -> Sentence:
     place = words.index(BLANK.lower()) if BLANK.lower() in words else len(words)
     return (*words[:place], BLANK, *words[place + 1 :])
 
-# %% ../../nbs/votes/04_options.ipynb #52bb89b0
+# %% ../../nbs/votes/04_options.ipynb #295abb77
 def links(ballot: Ballot, facts: Sequence[Fact]) -> Array:
     "How well each fact ties each option to the story: (facts, options), from -1 to 1."
     setting = content(word for one in split_sentences(ballot.story) if not ballot.named(one) for word in one)
@@ -60,7 +60,8 @@ def links(ballot: Ballot, facts: Sequence[Fact]) -> Array:
             sign = sign_of([*words_in(fact), *relation_words(fact.relation), *ballot.asked])
             rarest = (known.rarity * (known.noun > known.verb)).max()
             found[n, list(ballot.named(words_in(fact)))] = sign * rarest * ballot.say(fact)
-    return found * np.array(ballot.signs)
+    found *= ballot.signs
+    return found
 
 
 def _ballot(question: Question, asked: Sequence[str]) -> Ballot:
