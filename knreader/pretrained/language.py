@@ -178,12 +178,13 @@ class EncoderDecoder:
         tokenizer = self.model.tokenizer
         return tokenizer.decode(list(map(tokenizer.token_to_id, said.hypotheses[0]))), math.exp(said.scores[0])
 
-# %% ../../nbs/pretrained/01_language.ipynb #ebcc5dd1
+# %% ../../nbs/pretrained/01_language.ipynb #7a7c06fc
 LANGUAGE_MODEL = "openai-community/gpt2"  # of plain `lm`
 _MOST_AFTER = 40  # words after the blank
 _LAST_WORDS = 40  # of the story, for an instructed model to continue
 _SPARE = 40  # tokens for the words of the prompt itself, and for a chat template
-_PROPOSED = 10  # candidates
+_PROPOSED = 10  # candidates, at most
+_FAINT = 0.01  # a candidate with less of the best one's probability is not proposed
 _CAPITALS = re.compile(r'(^|[.!?]"? )"?\w|\bi\b')
 _SCREENED = 300  # words and phrases of a text, the commonest first
 
@@ -243,9 +244,10 @@ class LanguageReader(TextReader):
         screen = self._answered if self.model.is_instructed else self._continued
         scores = screen(told._replace(options=tuple(phrases)))
         proposed: list[str] = []
-        for phrase in (phrases[n] for n in np.argsort(-scores, kind="stable")):
-            if not terms(phrase) & terms(" ".join(proposed)):
-                proposed.append(phrase)
+        for n in np.argsort(-scores, kind="stable"):
+            is_in_the_running = len(proposed) < 2 or scores[n] > _FAINT * scores.max()
+            if is_in_the_running and not terms(phrases[n]) & terms(" ".join(proposed)):
+                proposed.append(phrases[n])
         return proposed[:_PROPOSED]
 
     def write(self, told: Told) -> tuple[str, float]:
