@@ -107,7 +107,7 @@ def without_notes(text: str) -> str:
     "Text without its transcriber's notes, and with its hyphenated words whole."
     return WRAPPED_AT_HYPHEN.sub("", _NOTES.sub("", text))
 
-# %% ../../nbs/data/01_text.ipynb #9724bfb2
+# %% ../../nbs/data/01_text.ipynb #bf2bd300
 ABBREVIATIONS = "Mr Mrs Ms Messrs Dr St Mt Prof Rev Capt Col Gen Lieut Sgt Hon Jr Sr Esq Co etc vs viz".split()
 _NOT_ABBREVIATED = "".join(rf"(?<!\b{word})" for word in ABBREVIATIONS)
 _RULES = [
@@ -121,14 +121,19 @@ _RULES = [
 BRACKETS = {"(": "-LRB-", ")": "-RRB-", "[": "-LSB-", "]": "-RSB-", "{": "-LCB-", "}": "-RCB-"}
 
 
+_BARE_WORDS = re.compile(r"((?!(cannot|gimme|gonna|gotta|lemme|wanna)\b)[a-z]+,? +)*\. *", re.I | re.A)
+
+
 def tokenize(text: str) -> list[str]:
     "Penn Treebank tokens."
-    from nltk.tokenize import NLTKWordTokenizer  # slow to import, and training never needs it
-
     text = plain(text)
     text = re.sub(r"""(?<![^\s(\['-])"(?=[^\s,.;:!?)]|\.\.)""", " `` ", text).replace('"', " \0 ")
     for pattern, replacement in _RULES:
         text = pattern.sub(replacement, text)
+    if _BARE_WORDS.fullmatch(text):  # as most facts are
+        return text.replace(",", " ,").split()
+    from nltk.tokenize import NLTKWordTokenizer  # which takes a second to import
+
     names = BRACKETS | {"\0": "''"}
     return [names.get(token, token) for token in NLTKWordTokenizer().tokenize(text + " ")]
 

@@ -64,7 +64,7 @@ def as_text(question: Question) -> Question:
         question = replace(question, story=story, question=asked, options=options, tokenised=False)
     return replace(question, question=BLANKS.sub(GAP, question.question))
 
-# %% ../../nbs/knowledge/08_reading.ipynb #ae67be1c
+# %% ../../nbs/knowledge/08_reading.ipynb #4e0a9065
 _SKIPPED = " ... "  # between two passages of a story
 
 
@@ -137,7 +137,10 @@ class TextReader(Answerer):
             say(warning)
         return predictions
 
-    def explain(self, question: Question, kb: Path | Facts | None = None) -> tuple[dict[str, float], Evidence]:
+    def explain(
+        self, question: Question, kb: Path | Facts | None = None, effects: bool = True
+    ) -> tuple[dict[str, float], Evidence]:
+        "The `effects` of the facts take a reading each."
         question, search = as_text(question), Search(kb)
         facts = self._facts_for(question, search)
         told, spans = self.told(question, facts, typed=True)
@@ -159,7 +162,7 @@ class TextReader(Answerer):
             return list(map(scores_without, counted(removals, "Reading", len(removals), "times")))
 
         scores = scores_without([])
-        found = taken_away(facts, scores, read_without, tried=len(facts))
+        found = taken_away(facts if effects else [], scores, read_without, tried=len(facts))
         found["read"] = [{"start": start, "end": end} for start, end in spans]
         found["unused_facts"] = len(search) + len(own_facts(question)) - len(facts)
         found["unsupported"] = not facts and not bears_on(question)

@@ -178,7 +178,7 @@ class EncoderDecoder:
         tokenizer = self.model.tokenizer
         return tokenizer.decode(list(map(tokenizer.token_to_id, said.hypotheses[0]))), math.exp(said.scores[0])
 
-# %% ../../nbs/pretrained/01_language.ipynb #7a7c06fc
+# %% ../../nbs/pretrained/01_language.ipynb #e33045b1
 LANGUAGE_MODEL = "openai-community/gpt2"  # of plain `lm`
 _MOST_AFTER = 40  # words after the blank
 _LAST_WORDS = 40  # of the story, for an instructed model to continue
@@ -194,6 +194,7 @@ class LanguageReader(TextReader):
 
     def __init__(self, model: Causal | EncoderDecoder) -> None:
         self.model = model
+        self._as_next_word = lru_cache(1)(self._continued)  # which is the same without a fact
 
     def worded(self, text: str, typed: bool) -> str:
         if not typed and not self.model.is_instructed:
@@ -234,7 +235,9 @@ class LanguageReader(TextReader):
         scores = self.model.choose(lettered(told), letters, is_task=True)
         if has_blank:
             end = " ".join(told.story.split()[-_LAST_WORDS:])
-            scores = scores * np.sqrt(self._continued(told._replace(story=end)) + 1e-4)  # no candidate is ruled out
+            scores = scores * np.sqrt(
+                self._as_next_word(told._replace(story=end, facts=())) + 1e-4
+            )  # no candidate is ruled out
         return scores / float(scores.sum())
 
     def propose(self, told: Told) -> list[str]:
