@@ -3,10 +3,12 @@
 import inspect
 import json
 import math
+import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -16,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import needs_spacy
+from conftest import needs_spacy, shell
 
 from knreader import __version__
 from knreader.answers.findings import Marks
@@ -160,6 +162,24 @@ def test_bad_input_is_refused_before_any_work(cli, files):
     assert cli("ablate", "open.csv", *files[2:]).refused("with answers")
     assert cli(*files, "--model", "mine.py:other").refused("mine.py", "other")
     assert cli(*files, "--model", "lost.py:mine").refused("lost.py")
+
+
+def test_no_other_reader_is_scored_in_the_place_of_the_default(files):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": "empty", "KNREADER_CACHE": "empty"}
+    for command in ("ablate", "evaluate"):
+        assert shell("knreader", command, *files[1:], env=offline).refused("flan-t5")
+
+
+@needs_spacy
+def test_a_fact_strength_chooses_the_small_reader(files):
+    assert [one.model for one in ablate("questions.csv", "facts.csv", fact_strength=5).trials] == ["as-rte"]
+
+
+def test_evaluating_a_language_model_needs_no_torch(files):
+    evaluate("questions.csv", "lm:toy-t5", "facts.csv")  # which converts the models
+    call = "main(['evaluate', 'questions.csv', '--model', 'lm:toy-t5', '--kb', 'facts.csv'])"
+    program = f"import sys; from knreader.cli import main; sys.exit({call} or 'torch' in sys.modules)"
+    assert shell(sys.executable, "-c", program).status == 0
 
 
 @pytest.mark.parametrize("scores", [None, "hen", [1], [1, math.nan], [math.inf, 0], [[1, 2]], {"hen": 1}, ["1", "2"]])

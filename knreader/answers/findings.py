@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['CONDITIONS', 'Marks', 'fact_key', 'Trial', 'value_of', 'check_folder', 'Ablation']
 
-# %% ../../nbs/answers/05_findings.ipynb #82700bbc
+# %% ../../nbs/answers/05_findings.ipynb #8a59cc74
 import base64
 import os
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ from ..data.question_rows import column_key, is_empty
 from ..study.exhibits import Plot, Table, estimates_figure
 from ..study.intervals import CANT_TELL, SMALL, Estimate, estimate, groups_of, helpfulness, questions_needed
 
-# %% ../../nbs/answers/05_findings.ipynb #49213d06
+# %% ../../nbs/answers/05_findings.ipynb #6a3c424c
 CONDITIONS = {"none": "No facts", "facts": "Facts", "control": "Control", "oracle": "Oracle"}
 
 
@@ -58,7 +59,7 @@ class Marks:
         verdict = helpfulness(gain, over_control)
         words = f"{_VERDICTS[verdict]}: {gain:+z.1f} points over no facts, and {over_control:+z.1f} over the control."
         if verdict != CANT_TELL:
-            return words
+            return f"{words} Spoiled facts do as well." if verdict == "no effect" and gain.ends()[0] > 0 else words
         if len(set(self.groups)) == 1:
             return f"{words} The questions count as one, since they share a story; ask about more stories."
         needed = questions_needed(gain, over_control, len(self.groups))
@@ -126,11 +127,11 @@ class Trial:
             "recall": self.recall,
         }
 
-# %% ../../nbs/answers/05_findings.ipynb #2d410a80
+# %% ../../nbs/answers/05_findings.ipynb #fd2da91d
 def value_of(question: Question, column: str) -> str:
-    "What a question has in one of the user's own columns."
+    "What a question has in one of the user's own columns. pandas makes 2020.0 of 2020 in a column with gaps."
     value = question.other.get(column)
-    return "(empty)" if is_empty(value) else " ".join(str(value).split())
+    return "(empty)" if is_empty(value) else re.sub(r"(?<=\d)\.0$", "", " ".join(str(value).split()))
 
 
 def _scores_table(trials: list[Trial], note: str) -> Table:
@@ -141,20 +142,21 @@ def _scores_table(trials: list[Trial], note: str) -> Table:
         row: dict[str, Any] = {"Model": trial.model, "Verdict": helpfulness(gain, over_control)}
         row |= {title: marks.accuracy(name) for name, title in CONDITIONS.items() if name in marks.right}
         rows.append(row | {"Gain": gain, "Gain over control": over_control, "Recall": recall and 100 * recall})
-    return Table("table", "Do the facts help?", rows, note)
+    return Table("table", "With and without the facts", rows, note)
 
 
 def _by_table(trials: list[Trial], column: str, note: str) -> Table:
     members, rows = defaultdict[str, list[int]](list), []
-    for row, question in enumerate(trials[0].questions):
-        members[value_of(question, column)].append(row)
+    spellings: dict[str, str] = {}  # Birds and birds are one group
+    for row, value in enumerate(value_of(question, column) for question in trials[0].questions):
+        members[spellings.setdefault(value.casefold(), value)].append(row)
     for trial in trials:
         marks = trial.marks
         for value, own in members.items():
             part = marks.take(own)
+            gain, _ = part.gains()
             accuracies = {CONDITIONS[name]: 100 * float(right.mean()) for name, right in part.right.items()}
-            rows.append({"Model": trial.model, "Group": value, "Questions": len(own), **accuracies})
-            rows[-1]["Gain"] = part.gains()[0]
+            rows.append({"Model": trial.model, "Group": value, "Questions": len(own), "Gain": gain} | accuracies)
     return Table("by", f"By {column}", rows, note)
 
 
