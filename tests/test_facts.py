@@ -193,19 +193,19 @@ def test_many_sentences_are_indexed_once_and_their_notes_are_said_every_time(cap
     Path("many.txt").write_text("\n".join(["# a comment", *lines]))
     for kb in ["many.txt", lines]:
         for first in [True, False]:
-            [fact] = ask(STORY, QUESTION, "otter,heron", kb=kb).evidence["facts"]
+            [fact] = ask(STORY, QUESTION, "otter,heron", model="fact-reader", kb=kb).evidence["facts"]
             said = capsys.readouterr().err
             assert (fact["subject"], "Indexing" in said, "a comment" in said) == ("Herons fly.", first, kb != lines)
 
 
 def test_facts_in_memory_equal_those_in_a_file():
     Path("kb.txt").write_text(ROWS + "Herons fly.")
-    clean = ask(STORY, QUESTION, "otter,heron", kb="kb.txt")
+    clean = ask(STORY, QUESTION, "otter,heron", model="fact-reader", kb="kb.txt")
     assert "Herons fly." in str(clean) and "heron - AtLocation - marsh" in str(clean)
     frame = pd.DataFrame([MARSH, FISH], columns=["head", "relation", "tail"])
     row = {"story": STORY, "question": QUESTION, "options": ["otter", "heron"]}
     for kb in [[MARSH, FISH, "herons fly"], pd.concat([frame, pd.DataFrame({"sentence": ["Herons fly."]})])]:
-        assert ask(STORY, QUESTION, "otter,heron", kb=kb) == clean
+        assert ask(STORY, QUESTION, "otter,heron", model="fact-reader", kb=kb) == clean
         assert evaluate([row], clean.evidence["model"], kb)["rows"][0]["scores"] == pytest.approx(clean.scores)
     [own] = evaluate([row | {"facts": [MARSH, FISH, "Herons fly."]}], clean.evidence["model"])["rows"]
     assert own["scores"] == pytest.approx(clean.scores)
@@ -223,7 +223,7 @@ def test_a_candidate_may_be_several_words():
     counted = ask(story, question, options, model="frequency")
     assert counted.scores == {"Ice Cream": 0.5, "cream": 0.25, "New York": 0.25}
 
-    found = ask(story, question, options, kb=kb)
+    found = ask(story, question, options, model="fact-reader", kb=kb)
     shaded = [story[one["start"] : one["end"]] for one in found.evidence["attention"]]
     assert shaded == ["New York", "ice cream", "cream", "Ice cream"] and "_" not in str(found)
     assert {fact["subject"] for fact in found.evidence["facts"]} == {"Ice creams melt.", "new york"}
@@ -239,12 +239,12 @@ OPTIONS, WHICH = ["a wug", "a blicket"], "Which can fly?"
 def test_a_choice_follows_its_fact_and_says_so(story):
     for flier, other in [OPTIONS, OPTIONS[::-1]]:
         kb = [f"{flier} can fly.", (other[2:], "CapableOf", "swim"), "Hens peck."]
-        found = ask(story, WHICH, options=OPTIONS, kb=kb)
+        found = ask(story, WHICH, options=OPTIONS, model="as-rte", kb=kb)
         first, second = found.evidence["facts"]
         assert found.answer == flier and first["subject"] == kb[0].capitalize() and second["object"] == "swim"
         assert kb[0].capitalize() in found._repr_html_()
         for effect, kept in [(first["removed"], kb[1:]), (found.evidence["no_facts"], kb[2:])]:
-            again = ask(story, WHICH, options=OPTIONS, kb=kept)
+            again = ask(story, WHICH, options=OPTIONS, model="as-rte", kb=kept)
             assert effect["change"] == pytest.approx(again.scores[flier] - found.scores[flier], abs=1e-4)
         row = {"story": story, "question": WHICH, "options": OPTIONS}
         for rows, given in [([row], kb), ([row | {"facts": kb}], None)]:
@@ -264,20 +264,20 @@ def test_the_votes_on_a_choice_add_up_whatever_the_order_and_the_case():
 
 @needs_spacy
 def test_a_fact_that_names_no_option_leaves_a_guess_and_says_so():
-    found = ask(None, "Is a hen a bird?", options=["yes", "no"], kb=["A hen is a bird."])
+    found = ask(None, "Is a hen a bird?", options=["yes", "no"], model="as-rte", kb=["A hen is a bird."])
     assert found.scores == {"yes": 0.5, "no": 0.5} and "the answer is a guess" in found._repr_html_()
 
 
 @needs_spacy
 def test_an_option_that_no_fact_can_name_is_pointed_out():
-    found = ask(None, "How many legs has a wug?", options=["six", "no"], kb=["A wug has no legs."])
+    found = ask(None, "How many legs has a wug?", options=["six", "no"], model="as-rte", kb=["A wug has no legs."])
     assert [note for note in found.evidence["notes"] if "no fact can vote" in note and "'no'" in note]
     assert not [note for note in found.evidence["notes"] if "'six'" in note]
 
 
 @needs_spacy
 def test_with_no_story_and_an_empty_list_of_facts_the_answer_is_called_a_guess():
-    assert "the answer is a guess" in ask(None, WHICH, options=OPTIONS, kb=[]).evidence["notes"][-1]
+    assert "the answer is a guess" in ask(None, WHICH, options=OPTIONS, model="as-rte", kb=[]).evidence["notes"][-1]
 
 
 def test_a_reader_without_votes_finds_the_facts_in_its_story():
@@ -294,6 +294,6 @@ def test_a_reader_without_votes_finds_the_facts_in_its_story():
 def test_only_a_choice_with_facts_needs_no_story(cli):
     Path("kb.txt").write_text("A blicket can fly.")
     asked = ["ask", "--question", WHICH, "--option", OPTIONS[0], "--option", OPTIONS[1], "--model", "window-distance"]
-    assert cli(*asked, "--kb", "kb.txt").out.startswith("Answer: a blicket") and cli(*asked).refused("STORY")
+    assert cli(*asked, "--kb", "kb.txt").out.startswith("Answer: a blicket") and cli(*asked).refused("story is empty")
     with pytest.raises(InputError, match="the story is empty"):
-        ask("", QUESTION, "otter,heron", kb="kb.txt")
+        ask("", QUESTION, "otter,heron", model="fact-reader", kb="kb.txt")

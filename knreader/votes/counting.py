@@ -34,7 +34,7 @@ from knreader.votes.matching import (
     with_listed_facts,
 )
 
-# %% ../../nbs/votes/02_counting.ipynb #47cadaa4
+# %% ../../nbs/votes/02_counting.ipynb #4af2b843
 shipped_matchers = cache(load_matchers)
 
 
@@ -80,11 +80,8 @@ class Ballot:
     def say(self, fact: Fact) -> float:
         "How far a fact counts beside the story, from 0 to 1."
         shared = len(held_by(fact) & self.wanted)
-        return (
-            math.pow((1 + shared) / (1 + len(self.wanted)), min(len(self.story) / 200, 3))
-            if shared >= self.needed
-            else 0
-        )
+        share = (1 + shared) / (1 + len(self.wanted))
+        return math.pow(share, min(len(self.story) / 200, 3)) if shared >= self.needed else 0
 
 # %% ../../nbs/votes/02_counting.ipynb #341d0b5e
 _OPTION = "§option"
