@@ -123,7 +123,7 @@ class Causal:
             said.pop()
         return line, math.exp(_one_ending(self.network, prompt[0].tolist(), said))
 
-# %% ../../nbs/pretrained/01_language.ipynb #60c14af1
+# %% ../../nbs/pretrained/01_language.ipynb #a48bfda2
 _WORTH_PARTING = 0.05  # the probability of some endings that start alike; below it they get equal shares
 
 
@@ -136,6 +136,7 @@ class EncoderDecoder:
     def __init__(self, name: str) -> None:
         self.model = running(name)
         self.tokens = self.model.tokens
+        self.id_of: Any = self.model.tokenizer.token_to_id
         self.most_tokens = self.model.card["config"].get("max_position_embeddings", _MOST_TOKENS)
         self.unknown, self.end = map(self.model.card["special_tokens"].get, ("unk_token", "eos_token"))
 
@@ -162,7 +163,7 @@ class EncoderDecoder:
         if len(branches) > 1:
             start = max(endings, key=len)[:depth]
             logits = np.array(self._run(text, start, 1, return_logits_vocab=True).logits[0][-1], float).ravel()
-            shares = _shares(logits[list(map(self.model.tokenizer.token_to_id, branches))])
+            shares = _shares(logits[list(map(self.id_of, branches))])
         found = np.zeros(len(endings))
         for rows, part in zip(branches.values(), shares, strict=True):
             found[rows] = self._parted(text, [endings[n] for n in rows], depth + 1, share * part)
@@ -175,8 +176,7 @@ class EncoderDecoder:
     def write(self, task: str) -> tuple[str, float]:
         "What it writes, taking the likeliest token each time, and its probability."
         said = self._run(task, [], _MOST_WRITTEN, return_scores=True, length_penalty=False)
-        tokenizer = self.model.tokenizer
-        return tokenizer.decode(list(map(tokenizer.token_to_id, said.hypotheses[0]))), math.exp(said.scores[0])
+        return self.model.tokenizer.decode(list(map(self.id_of, said.hypotheses[0]))), math.exp(said.scores[0])
 
 # %% ../../nbs/pretrained/01_language.ipynb #e33045b1
 LANGUAGE_MODEL = "openai-community/gpt2"  # of plain `lm`
