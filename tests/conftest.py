@@ -1,4 +1,4 @@
-"""Every test works in its own folder with no data, unless it asks for the real data."""
+"""Every test works in its own folder with no data, unless it asks for the real data. All share the converted models."""
 
 import os
 import shutil
@@ -11,11 +11,13 @@ import pytest
 from hypothesis import settings
 
 from knreader.cli import main
+from knreader.core.cache import cache_folder
 from knreader.data.books import has_spacy_model
 from knreader.data.sources import data_folder, find
 from knreader.kernels.bigru import has_kernel, kernel_library
 
 ROOT = Path(__file__).parent.parent
+MODELS = cache_folder() / "models"
 BIN = Path(sys.executable).parent
 needs_spacy = pytest.mark.skipif(not has_spacy_model(), reason="needs spaCy's English model")
 
@@ -39,10 +41,19 @@ def isolated(tmp_path, monkeypatch, compiled, given_data):
     (tmp_path / "data").mkdir()
     if compiled:
         shutil.copytree(compiled, tmp_path / "cache" / "kernels")
+    MODELS.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "cache").mkdir(exist_ok=True)
+    (tmp_path / "cache" / "models").symlink_to(MODELS)
     monkeypatch.setenv("KNREADER_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("KNREADER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def no_default_model(tmp_path_factory, monkeypatch):
+    "The language model can't be had, so the small readers answer."
+    monkeypatch.setattr("knreader.answers.asking.DEFAULT_MODEL", f"lm:{tmp_path_factory.mktemp('empty')}")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`ask`, from Python and from the command line, with the shipped readers."""
+"""`ask`, from Python and from the command line, with the small readers."""
 
 import json
 import textwrap
@@ -28,7 +28,7 @@ CHOICE = "Who chased the fox?", ["The hen", "The dog", "A cat"]
 
 
 @pytest.fixture(autouse=True)
-def files(isolated):
+def files(isolated, no_default_model):
     Path("story.txt").write_text(STORY)
     Path("facts.csv").write_text(FACTS)
 
@@ -37,11 +37,11 @@ def asked(cli, *more, question=QUESTION, story="story.txt"):
     return cli("ask", story, "--question", question, *more)
 
 
-def test_without_facts_the_as_reader_answers_and_says_how_to_get_them(cli):
+def test_without_the_language_model_a_small_reader_answers_and_says_so(cli):
     done = asked(cli, "--candidates", CANDIDATES, "--json")
     found = json.loads(done.out)
-    assert set(found) == {"answer", "scores", "evidence"} and found["evidence"]["model"] == "as-reader"
-    assert found["answer"] == max(found["scores"], key=found["scores"].get) and "download conceptnet" in done.err
+    assert set(found) == {"answer", "scores", "evidence"} and found["evidence"]["model"] == "fact-reader"
+    assert found["answer"] == max(found["scores"], key=found["scores"].get) and "a small reader answers" in done.err
     assert set(found["scores"]) == set(CANDIDATES.split(",")) and sum(found["scores"].values()) == pytest.approx(1)
     assert asked(cli, "--model", "knreader").refused("download conceptnet")
 
@@ -59,7 +59,7 @@ def test_conceptnet_is_used_when_it_is_there():
 def test_a_cold_start_compiles_nothing_and_loads_no_tagger(monkeypatch, tmp_path):
     monkeypatch.setenv("KNREADER_CACHE", str(tmp_path / "cold"))
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    done = shell("knreader", "ask", "-", "--question", QUESTION, "--kb", "facts.csv", input=STORY)
+    done = shell("knreader", "ask", "-", "--question", QUESTION, "--kb", "facts.csv", "--model", "fact-reader", input=STORY)
     imported = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
     assert done.out.startswith("Answer: ") and "torch" in imported and not {"spacy", "matplotlib"} & imported
     assert not (tmp_path / "cold" / "kernels").exists()
@@ -137,14 +137,15 @@ def test_a_large_table_is_indexed_once_and_again_when_it_changes(capsys):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--question", "Who laid an egg?"], ["no blank"]),
+        (["--question", "Who laid an egg?"], ["options or a blank"]),
+        (["--question", "Who laid an egg?", "--model", "fact-reader"], ["no blank"]),
         (["--question", "The ___ saw the ___."], ["2 blanks"]),
         (["--question", " "], ["question is empty"]),
         (["--candidates", "fox,owl"], ["'owl'", "story"]),
         (["--candidates", "fox,red hen"], ["'red hen'", "not in the story"]),
         (["--candidates", "fox,hen,Fox"], ["twice"]),
         (["--candidates", "fox"], ["at least two"]),
-        (["--candidates", "fox,owl", "--model", "lm:nowhere/"], ["'owl'", "story"]),  # before any model is loaded
+        (["--candidates", "fox,Fox", "--model", "lm:nowhere/"], ["twice"]),  # before any model is loaded
         (["--candidates", "fox,hen", "--option", "a", "--option", "b"], ["not both"]),
         (["--option", "a"], ["from 2 to 26"]),
         (["--option", "a", "--option", ""], ["option 2 is empty"]),

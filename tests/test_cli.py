@@ -37,7 +37,7 @@ HEAVY = {"torch", "pandas", "matplotlib", "scipy", "spacy", "transformers", "dis
 
 @pytest.mark.parametrize(
     ("arguments", "needed"),
-    [(["--help"], set()), (["ask", "story.txt", *ASKED, "--kb", "kb.tsv"], {"torch", "scipy"})],
+    [(["--help"], set()), (["ask", "story.txt", *ASKED, "--kb", "kb.tsv"], {"scipy"})],
 )
 def test_a_command_imports_only_the_libraries_that_it_needs(arguments, needed):
     program = "import sys, knreader.cli as cli; assert cli.main(sys.argv[1:]) == 0; print(*sys.modules)"

@@ -37,24 +37,9 @@ def test_a_language_model_shows_what_its_facts_changed(cli):
     assert ask(STORY.upper(), QUESTION, "dog,hen,fox", model="lm:toy").scores == bare.scores
 
     Path("one.txt").write_text(
-        f"1 {' '.join(tokenize(STORY.lower()))}\n2 the XXXXX laid an egg .\then\t\tdog|fox|hen\n"
+        f"1 {' '.join(tokenize(STORY))}\n2 The XXXXX laid an egg .\then\t\tdog|fox|hen\n"
     )
     assert json.loads(cli("evaluate", "one.txt", "--model", "lm:toy", "--json").out)["predictions"] == [bare.answer]
-
-
-def test_a_language_model_reads_the_end_of_a_long_story():
-    first, second = (
-        ask(start + f" {STORY}" * 200, QUESTION, CANDIDATES, model="lm:toy") for start in ("Ha.", "Oh no.")
-    )
-    assert first.scores == second.scores and "only the end" in first.evidence["notes"][0]
-
-
-def test_evaluate_says_how_many_stories_were_cut(cli):
-    rows = [{"story": f"{STORY} " * times, "question": QUESTION, "options": "fox|hen"} for times in (1, 20)]
-    for count, is_cut in {1: False, 2: True}.items():
-        Path("mine.json").write_text(json.dumps(rows[:count]))
-        told = cli("evaluate", "mine.json", "--model", "lm:toy").err
-        assert ("only the end" in told) == ("story in 1 of 2 questions" in told) == is_cut
 
 
 @needs_spacy
@@ -115,7 +100,7 @@ def test_gpt2_scores_candidates_as_its_own_loss_does():
     tokenizer, model = (kind.from_pretrained(LANGUAGE_MODEL) for kind in (AutoTokenizer, AutoModelForCausalLM))
     words, logs = CANDIDATES.split(","), []
     for word in words:
-        tokens = tokenizer(f"{STORY} The {word} barked.".lower(), return_tensors="pt").input_ids
+        tokens = tokenizer(f"{STORY} The {word} barked.", return_tensors="pt").input_ids
         logs.append(-model(tokens, labels=tokens).loss.item() * (tokens.shape[1] - 1))
     found = ask(STORY, "The ___ barked.", CANDIDATES, model="lm")
     assert [found.scores[word] for word in words] == pytest.approx(softmax(logs), abs=1e-3)

@@ -22,6 +22,11 @@ from knreader.core.runtime import converted, is_encoder_decoder, revision_of, ru
 COMMIT = "c0ffee" * 6 + "abcd"
 
 
+@pytest.fixture(autouse=True)
+def own_models(isolated):
+    Path("cache/models").unlink()
+
+
 @pytest.fixture
 def hub(monkeypatch):
     "A hub whose every model is a tiny T5 that, like Flan-T5, has output weights of its own."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['doubts', 'row_of', 'Evaluation', 'kind_of', 'usual_model', 'reader_for', 'without_labels', 'evaluate']
 
-# %% ../../nbs/answers/03_evaluation.ipynb #6edcf7c5
+# %% ../../nbs/answers/03_evaluation.ipynb #752d89b7
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .asking import cautions, given_facts, small_reader
+from .asking import SMALL_READERS, cautions, given_facts
 from ..core.files import InputError, say
 from ..core.readers import DEFAULT_MODEL, Answerer, Prediction, Question, load_reader, locate
 from ..data.mctest import LETTERS
@@ -94,7 +94,7 @@ class Evaluation(dict[str, Any]):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(f'{self.summary()} Each answer is under ["rows"].')
 
-# %% ../../nbs/answers/03_evaluation.ipynb #08ee4f98
+# %% ../../nbs/answers/03_evaluation.ipynb #96bdc9bd
 def kind_of(questions: list[Question]) -> str:
     "`cloze` if any of them has a blank, and else `choice`."
     return "cloze" if any(question.has_blank for question in questions) else "choice"
@@ -104,7 +104,7 @@ def usual_model(model: Any, kind: str, strength: float | None) -> Any:
     "The model that was given, or else the default. Only the small readers' facts have a strength."
     if callable(model) or model:
         return model
-    return DEFAULT_MODEL if strength is None else small_reader(kind, has_facts=True)[0]
+    return DEFAULT_MODEL if strength is None else SMALL_READERS[kind]
 
 
 def reader_for(model: Any, kind: str, device: str, strength: float | None = None) -> Answerer:
