@@ -50,7 +50,7 @@ def test_the_search_finds_the_deciding_facts_of_the_ordinary_cases(half):
     for case in read_cases(f"ordinary_{half}"):
         asked = Question(1, case["story"], case["question"], tuple(case.get("options", ())))
         read = Search(fact_table(case["facts"])).facts_for(asked)
-        found += [fact in read for fact in fact_table(case["deciding"]) or []]
+        found += [fact in read for text in case["deciding"] for fact in fact_table([text])]
     assert len(found) > 50 and sum(found) > 0.9 * len(found)
 
 
