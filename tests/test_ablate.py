@@ -151,6 +151,18 @@ def test_a_question_borrows_from_another_story():
     assert all(len(facts) == 1 and f"Tale{n // 4} " not in facts[0] for n, facts in enumerate(borrowed))
 
 
+@pytest.mark.parametrize("own", [False, True])
+def test_names_keep_their_capitals(own):
+    fact = "The capital of Zorb is Quill, says NASA."
+    row = {"question": "What is the capital of Zorb?", "options": "Ambel|Quill", "facts": [fact] * own}
+
+    def mine(question, options, story, facts):
+        return [any(option in fact for fact in facts) for option in options]
+
+    [found] = evaluate([row], mine, [] if own else [fact])["rows"]
+    assert (found["prediction"], found["facts"]) == ("Quill", [fact])
+
+
 def test_bad_input_is_refused_before_any_work(cli, files):
     Path("theirs").mkdir()
     Path("theirs/table.csv").write_text("mine")

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['NO_FACTS', 'borrowed_facts', 'under_each_condition', 'Contestant', 'ablate']
 
-# %% ../../nbs/answers/06_ablation.ipynb #a7d8fd55
+# %% ../../nbs/answers/06_ablation.ipynb #1e850be9
 import os
 import re
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import replace
@@ -21,7 +22,7 @@ import numpy as np
 
 import knreader
 from .asking import given_facts
-from .evaluation import doubts, kind_of, reader_for, usual_model, without_labels
+from .evaluation import doubts, kind_of, reader_for, usual_model, with_capitals, without_labels
 from .findings import CONDITIONS, Ablation, Trial, fact_key
 from ..cloze.readers import ClozeAnswerer
 from ..core.cache import Array, Arrays, cache_folder, cached, checksum, digest, from_array, sha256_of, to_array
@@ -131,7 +132,7 @@ class Contestant:
         answers = [(one.option, one.probabilities.tolist(), one.facts) for one in found]
         return {"answers": to_array(answers), "said": to_array(said)}
 
-# %% ../../nbs/answers/06_ablation.ipynb #58f816b7
+# %% ../../nbs/answers/06_ablation.ipynb #8db7e894
 _ONE_AT_A_TIME = threading.Lock()  # a reader is not meant for several threads
 
 
@@ -147,10 +148,20 @@ def _answer_on_worker(reader: tuple[Any, ...], condition: str, questions: list[Q
     with _ONE_AT_A_TIME, held_back():
         return _loaded_here(*reader).answer(condition, questions, table)
 
-# %% ../../nbs/answers/06_ablation.ipynb #e3ea4023
+
+def _result(future: Any) -> Any:
+    from distributed import KilledWorker
+
+    try:
+        return future.result()
+    except (KilledWorker, CancelledError):
+        raise InputError("the scheduler or its workers died; the same command carries on") from None
+
+# %% ../../nbs/answers/06_ablation.ipynb #44e3f788
 def _ask(who: Contestant, client: Any, condition: str, questions: list[Question], table: Facts) -> list[Prediction]:
     "A reader's answers under one condition. Only those that are not in the cache are asked for."
-    size = 500 if isinstance(who.reader, ClozeAnswerer) else 20  # those are quick, but index the table at each call
+    # Questions at a time. The small readers are quick, but open the table anew at each call.
+    size = 20 if isinstance(who.reader, TextReader) else 500 if isinstance(who.reader, ClozeAnswerer) else 100
     parts = [questions[start : start + size] for start in range(0, len(questions), size)]
     reading = digest(who.identity, condition, checksum(table.to_arrays()))
     keys = [digest(reading, repr(part)) if who.identity else None for part in parts]
@@ -160,7 +171,7 @@ def _ask(who: Contestant, client: Any, condition: str, questions: list[Question]
         there = partial(_answer_on_worker, (who.recipe, who.revision, _our_code()), condition)
         for n, (part, key) in enumerate(zip(parts, keys, strict=True)):
             if not (key and _is_kept(key)):
-                jobs[n] = client.submit(partial(there, part), sent, pure=False).result
+                jobs[n] = partial(_result, client.submit(partial(there, part), sent, pure=False))
 
     answers, warnings = [], dict[str, str]()
     with bar(f"{who.name}, {CONDITIONS[condition].lower()}", len(questions), "questions") as advance:
@@ -223,7 +234,7 @@ def _unread(answers: dict[str, list[Prediction]]) -> list[str]:
     weak = f"Warning: the control is weak. It had facts for {spoiled:,} questions, and the real table for {real:,}."
     return [weak] if 2 * spoiled < real else []
 
-# %% ../../nbs/answers/06_ablation.ipynb #f1849eaa
+# %% ../../nbs/answers/06_ablation.ipynb #2c3af5a7
 def ablate(
     questions: Any,  # a file, a DataFrame or a list of dictionaries
     kb: Any = None,  # a file, a list or a DataFrame of facts; the questions' own serve if there is none
@@ -249,7 +260,7 @@ def ablate(
     if not table and not any(one.facts for one in asked):
         raise InputError("there are no facts to test; give --kb, or a column of the questions named facts")
     asks, listed = kind_of(asked), models if isinstance(models, list | tuple) else [models]
-    chosen = dict.fromkeys(usual_model(model, asks, fact_strength) for model in listed or [None])
+    chosen = [usual_model(model, asks, fact_strength) for model in listed or [None]]
     contestants = [Contestant(model, asks, device, fact_strength) for model in chosen]
 
     notes, rewired, trials = _caveats(asked, table, len(given) - len(asked)), _rewired(table, asked), list[Trial]()
@@ -258,6 +269,7 @@ def ablate(
     with connect(scheduler, workers or 1) if workers or scheduler else nullcontext() as client:
         for who in contestants:
             found = under_each_condition(partial(_ask, who, client), without_labels(asked), table, rewired)
+            found["facts"] = with_capitals(asked, found["facts"], kb)
             name = f"{who.name} ({len(trials) + 1})" if any(one.model == who.name for one in trials) else who.name
             trials.append(Trial(name, who.revision, asked, found))
             for note in doubts(asked, found["facts"], who.reader, has_table=bool(table)) + _unread(found):
