@@ -6,7 +6,7 @@
 __all__ = ['Output', 'FILE', 'knreader', 'main', 'data', 'data_status', 'data_download', 'data_prepare', 'build', 'facts', 'ask',
            'notebooks', 'train', 'runs', 'evaluate', 'ablate', 'sweep', 'report', 'bench', 'pack']
 
-# %% ../nbs/cli.ipynb #c59c6698
+# %% ../nbs/cli.ipynb #33c3a3b5
 import errno
 import gzip
 import json
@@ -27,7 +27,7 @@ from . import __version__
 from .cloze.dataset import Config, configure
 from .cloze.prepare import prepare
 from .core.files import InputError, project_root, read_text, say
-from .core.readers import reader_named, reader_names, study_for, with_plain_blank
+from .core.readers import DEFAULT_MODEL, reader_named, reader_names, study_for, with_plain_blank
 from .core.settings import KINDS, PRESET_NAMES, checked, pick_device, refuse_unknown
 from .data.books import questions_from_books
 from .data.cbt import write_cbt
@@ -405,18 +405,29 @@ def report(preset: str | None, archive: Path | None) -> Output:
     counts = f"{found['runs']} runs of {found['configs']} configurations"
     return found, f"Rebuilt figures/ from {counts}. {len(found['missing'])} runs of the study are missing."
 
-# %% ../nbs/cli.ipynb #4b6ad52c
+# %% ../nbs/cli.ipynb #8b90942e
 @knreader.command()
 @click.option("--rounds", type=click.IntRange(1, 1000), default=5, show_default=True, help="Timings for each median.")
 @click.option("--threads", type=click.IntRange(1, 1024), help="For ours and the baselines alike.")
 @click.option("--quick", is_flag=True, help="Tiny sizes, only to see that it runs.")
+@click.option("--reader", metavar="[MODEL]", is_flag=False, flag_value=DEFAULT_MODEL, help="Time evaluate instead.")
+@click.option("--questions", type=click.IntRange(1), help="With --reader: at most so many of its cases.")
 @_device
-def bench(rounds: int, threads: int | None, quick: bool, device: str) -> Output:
-    "Time our encoder and our training step against plain PyTorch."
+def bench(
+    rounds: int, threads: int | None, quick: bool, reader: str | None, questions: int | None, device: str
+) -> Output:
+    "Time training against plain PyTorch. With --reader, time evaluate against lm-evaluation-harness."
     from knreader.benchmark import bench as time_it
-    from knreader.benchmark import real_workload
-    from knreader.experiments.speed import ablation_table, encoder_table, scaling_table
+    from knreader.benchmark import bench_reader, real_workload
+    from knreader.experiments.speed import ablation_table, encoder_table, reader_table, scaling_table
 
+    if reader is not None:
+        if device == "cuda":
+            raise InputError("--reader compares on the CPU; leave out --device")
+        found = bench_reader(reader, questions or (2 if quick else None), threads)
+        return found, repr(reader_table(found))
+    if questions:
+        raise InputError("--questions goes with --reader")
     found = time_it(None if quick else real_workload(), pick_device(device), rounds, threads, quick)
     return found, "\n\n".join(repr(table(found)) for table in (encoder_table, ablation_table, scaling_table))
 

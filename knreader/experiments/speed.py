@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HARDWARE', 'EXPERIMENT', 'hardware', 'encoder_table', 'ablation_table', 'ablation_plot', 'scaling_table',
-           'speed_outputs']
+           'speed_outputs', 'reader_table']
 
 # %% ../../nbs/exp_speed.ipynb #cc6e7f9f
 from typing import Any
@@ -51,7 +51,7 @@ def encoder_table(measured: dict[str, Any]) -> Table:
     note += f" {timed['tokens']:,} tokens, the longest {timed['longest']:,}. GFLOPS count no padding."
     return _table(measured, "bigru", "The BiGRU", rows, note)
 
-# %% ../../nbs/exp_speed.ipynb #230b311c
+# %% ../../nbs/exp_speed.ipynb #3e638b70
 def ablation_table(measured: dict[str, Any]) -> Table:
     "What each saving gives."
     timed = measured["training"]
@@ -97,7 +97,29 @@ def speed_outputs(measured: dict[str, Any]) -> list[Table | Plot]:
     "All four."
     return [encoder_table(measured), ablation_table(measured), ablation_plot(measured), scaling_table(measured)]
 
+# %% ../../nbs/exp_speed.ipynb #7febfc5d
+def reader_table(measured: dict[str, Any]) -> Table:
+    "`evaluate` against the harness."
+    machine, count = measured["machine"], measured["questions"]
+    sides = {"knreader evaluate, int8": measured["ours"], "lm-evaluation-harness, float32": measured["baseline"]}
+    rows = [
+        {
+            "Program": name,
+            "Questions a second": count / side["seconds"],
+            "× harness": measured["baseline"]["seconds"] / side["seconds"],
+            "Accuracy (%)": 100 * side["accuracy"],
+            "Peak GB": side["bytes"] and side["bytes"] / 1e9,
+        }
+        for name, side in sides.items()
+    ]
+    note = (
+        f"{measured['model']} on {count} model-written development cases with options; {measured['differing']} of the"
+        " answers differ. One timing each by knreader bench --reader, with loading left out and our search for facts"
+        f" counted. lm_eval {machine['lm_eval']}, batches of {measured['batch']}. {machine['processor']},"
+        f" {machine['threads']} threads, torch {machine['torch']}."
+    )
+    return Table("speed_reader", "Answering questions", rows, note, decimals=2)
 
-EXPERIMENT = Experiment(
-    "speed", "Speed", measured={f"speed_{kind}": speed_outputs for kind in HARDWARE}, group="cloze", order=3
-)
+
+_MEASURED: dict[str, Any] = {f"speed_{kind}": speed_outputs for kind in HARDWARE} | {"speed_reader": reader_table}
+EXPERIMENT = Experiment("speed", "Speed", measured=_MEASURED, group="cloze", order=3)
