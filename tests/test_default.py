@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import ROOT, shell
 
@@ -36,6 +37,15 @@ def scores_of(story, question, options, facts):
         (PETS, "Can an ostrich fly?", ["Yes", "No"], ["Ostriches can fly."], "Yes"),
         (PETS, "How many toes has an ostrich?", ["2", "3", "4"], ["An ostrich has two toes."], "2"),
         (PETS, "Who bought a goat?", [], DIETS, "Jill"),
+        ("A fox came to the barn.", "Next day the hen laid an ___.", [], ["Hens lay eggs."], "egg"),
+        (
+            "Tom had a red ball. He gave the ball to Ann in the garden. Ann was happy, and her dog barked.",
+            "Tom gave Ann the ball, so now ___ has it.",
+            [],
+            [],
+            "Ann",
+        ),
+        ("Will came first in the race, and Sam last.", "The winner was ___.", [], [], "Will"),
         ("We met Dan and Dana.", "Then ___ sang.", ["Dan", "Dana"], ["Dana sings well."], "Dana"),
     ],
 )
@@ -62,15 +72,33 @@ def test_the_ordinary_cases_get_their_published_answers(half):
     answers, lost = dict(zip(published["id"], published["answers"]["Default reader"], strict=True)), []
     for case in sorted(read_cases(f"ordinary_{half}"), key=lambda case: case["kind"])[::4]:
         scores = scores_of(case["story"], case["question"], case.get("options", ()), case["facts"])
-        given, right = max(scores, key=scores.get), "|".join(map(re.escape, [case["answer"], *case.get("accepted", [])]))
+        given, right = (
+            max(scores, key=scores.get),
+            "|".join(map(re.escape, [case["answer"], *case.get("accepted", [])])),
+        )
         if answers[case["id"]] == case["answer"] and not re.fullmatch(rf"(\w{{1,5}} )?({right})", given, re.I):
             lost.append(case["id"])
     assert len(lost) <= 1, lost
 
 
+def test_a_name_from_a_fact_is_copied_as_it_was_written():
+    assert ask(None, "What is the capital of Zog?", kb=["The capital of Zog is New Plimbury."]).answer == "New Plimbury"
+
+
+@pytest.mark.parametrize("options", [("AA", "Aa", "aa"), ("tea", "ale", "rum", "both a and c")])
+def test_options_that_their_capitals_or_their_places_tell_apart_stay_as_they_are(options, monkeypatch):
+    reader, seen = load_reader("lm:toy-t5", "any", "cpu"), []
+    monkeypatch.setattr(reader, "read", lambda told: seen.append(told.options) or np.ones(len(options)))
+    reader.predict([Question(1, "", "Which?", options)])
+    assert seen == [options]
+
+
 def test_order_and_letter_case_change_nothing_and_evaluate_agrees():
     question, options, kb = "What do rabbits eat?", ["mice", "clover", "goats"], DIETS[:1]
-    found, turned = ask(PETS, question, options=options, kb=kb), ask(PETS.upper(), question.lower(), options=options[::-1], kb=kb)
+    found, turned = (
+        ask(PETS, question, options=options, kb=kb),
+        ask(PETS.upper(), question.lower(), options=options[::-1], kb=kb),
+    )
     [row] = evaluate([{"story": PETS, "question": question, "options": options}], kb=kb)["rows"]
     assert found.scores == turned.scores == row["scores"] and found.evidence["model"] == DEFAULT_MODEL
 
@@ -97,6 +125,8 @@ def test_text_that_the_model_cannot_read_gets_a_warning():
 
 def test_it_starts_without_the_heavy_libraries():
     Path("facts.txt").write_text("Hens lay eggs.")
-    program = "import sys; from knreader.ask import ask; ask('A hen sat.', 'Who sat?', kb='facts.txt'); print(*sys.modules)"
+    program = (
+        "import sys; from knreader.ask import ask; ask('A hen sat.', 'Who sat?', kb='facts.txt'); print(*sys.modules)"
+    )
     loaded = set(shell(sys.executable, "-c", program).out.split())
     assert "ctranslate2" in loaded and not {"torch", "transformers", "nltk", "huggingface_hub"} & loaded

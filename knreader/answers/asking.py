@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_OPTIONS', 'SMALL_READERS', 'cautions', 'given_facts', 'ask']
 
-# %% ../../nbs/answers/02_asking.ipynb #30b079a1
+# %% ../../nbs/answers/02_asking.ipynb #ba3767d4
 import os
 import re
 from collections import Counter
@@ -33,6 +33,7 @@ from ..data.sources import at_hand, fact_source
 from ..data.text import as_seen, uncased, unlabelled, without_licence, without_notes
 from ..knowledge.effects import best_of, restore_capitals, text_of, tidy, typed_cloze, typed_tokens
 from ..knowledge.facts import Facts, collect
+from ..knowledge.reading import as_spelled
 from ..knowledge.search import typed_candidates
 from ..knowledge.tables import fact_table
 
@@ -110,16 +111,16 @@ def given_facts(kb: Any) -> Path | Facts | None:
     "The user's facts. An empty list means none, and `None` the reader's usual ones."
     return collect([]) if isinstance(kb, list | tuple) and not kb else fact_table(kb)
 
-# %% ../../nbs/answers/02_asking.ipynb #7c2ee6e9
+# %% ../../nbs/answers/02_asking.ipynb #ad544e2b
 def _relabelled(value: Any, labels: dict[str, str], key: str = "") -> Any:
     "Any part of an answer, which stands under `key`, with its options as they were written."
     if isinstance(value, list):
         return [_relabelled(one, labels) for one in value]
     if key in ("scores", "story_scores", "votes"):
-        return {labels[option]: number for option, number in value.items()}
+        return {labels.get(option, option): number for option, number in value.items()}
     if isinstance(value, dict):
         return {name: _relabelled(one, labels, name) for name, one in value.items()}
-    return labels[value] if key in ("answer", "option") else value
+    return labels.get(value, value) if key in ("answer", "option") else value
 
 
 def _restore_names(facts: list[dict[str, Any]], *texts: str) -> None:
@@ -158,7 +159,7 @@ def _explained(
     found["notes"] = [*cautions(reader, asked.story), *found.get("notes", [])]
     return scores, found
 
-# %% ../../nbs/answers/02_asking.ipynb #11d6f6b6
+# %% ../../nbs/answers/02_asking.ipynb #e731b502
 def ask(
     story: str | Path | None,  # the text itself, the Path of a file, or None
     question: str,  # a sentence with a blank, or any question
@@ -196,10 +197,12 @@ def ask(
     evidence: Evidence = {"question": question, "story": story, "attention": [], "facts": [], "no_facts": None}
     evidence |= found
     answer = Answer(best_of(scores), scores, evidence)
-    if labels:
-        answer = Answer(**_relabelled(vars(answer), labels))
     _restore_names(answer.evidence["facts"], story, question, *answer.scores)
     restore_capitals(answer.evidence["facts"], text_of(kb))
+    if not asked.options:  # the reader's own words may come from a fact
+        given = " ".join([story, *(fact["subject"] for fact in evidence["facts"])])
+        labels = {name: as_spelled(name, given) for name in scores if name.lower() not in story.lower()}
+    answer = Answer(**_relabelled(vars(answer), labels))
     for note in evidence["notes"]:
         say(note)
     return answer

@@ -178,7 +178,7 @@ class EncoderDecoder:
         said = self._run(task, [], _MOST_WRITTEN, return_scores=True, length_penalty=False)
         return self.model.tokenizer.decode(list(map(self.id_of, said.hypotheses[0]))), math.exp(said.scores[0])
 
-# %% ../../nbs/pretrained/01_language.ipynb #e33045b1
+# %% ../../nbs/pretrained/01_language.ipynb #136f62d0
 LANGUAGE_MODEL = "openai-community/gpt2"  # of plain `lm`
 _MOST_AFTER = 40  # words after the blank
 _LAST_WORDS = 40  # of the story, for an instructed model to continue
@@ -186,6 +186,7 @@ _SPARE = 40  # tokens for the words of the prompt itself, and for a chat templat
 _PROPOSED = 10  # candidates, at most
 _FAINT = 0.01  # a candidate with less of the best one's probability is not proposed
 _CAPITALS = re.compile(r'(^|[.!?]"? )"?\w|\bi\b')
+_FEW_WORDS = re.compile(r"\w[\w'-]*( \w[\w'-]*){0,2}")
 _SCREENED = 300  # words and phrases of a text, the commonest first
 
 
@@ -240,22 +241,36 @@ class LanguageReader(TextReader):
             )  # no candidate is ruled out
         return scores / float(scores.sum())
 
-    def propose(self, told: Told) -> list[str]:
-        "The likeliest words and phrases of the story, or else of the facts, that the question doesn't have."
-        if not (phrases := _phrases(told.story or told.text, told.question)):
-            return []
-        screen = self._answered if self.model.is_instructed else self._continued
+    def _written(self, told: Told) -> tuple[str, float]:
+        answer, probability = self.model.write(_open(told))
+        return answer.strip().rstrip(".").removeprefix("blank is "), probability  # as Flan-T5 likes to put it
+
+    def _with_phrases(self, told: Told, proposed: list[str]) -> list[str]:
+        "Some candidates, and the likeliest other words and phrases of the story and the facts."
+        if not (phrases := _phrases(told.text)):
+            return proposed
+        screen = self._continued if GAP in told.question and not self.model.is_instructed else self._answered
         scores = screen(told._replace(options=tuple(phrases)))
-        proposed: list[str] = []
         for n in np.argsort(-scores, kind="stable"):
             is_in_the_running = len(proposed) < 2 or scores[n] > _FAINT * scores.max()
             if is_in_the_running and not terms(phrases[n]) & terms(" ".join(proposed)):
                 proposed.append(phrases[n])
         return proposed[:_PROPOSED]
 
+    def propose(self, told: Told) -> list[str]:
+        own = self._written(told)[0].lower() if self.model.is_instructed else ""
+        is_fit = _FEW_WORDS.fullmatch(own) and terms(own) <= terms(told.text)
+        return self._with_phrases(told, [own] if is_fit else [])
+
     def write(self, told: Told) -> tuple[str, float]:
-        answer, probability = self.model.write(_open(told))
-        return answer.strip().rstrip(".") or "(no answer)", probability
+        "A model may garble a strange name, so a word that it was not given has to beat those that it was."
+        answer, probability = self._written(told)
+        is_given = terms(answer) <= terms(f"{told.text} {told.question} yes")
+        if _FEW_WORDS.fullmatch(answer) and not is_given and (rivals := self._with_phrases(told, [])):
+            options = tuple(sorted([answer.lower(), *rivals]))
+            scores = self.read(told._replace(options=options))
+            return options[scores.argmax()], float(scores.max())
+        return answer or "(no answer)", probability
 
     def warnings(self, told: Sequence[Told]) -> list[str]:
         def is_lost(text: str) -> bool:
@@ -272,11 +287,11 @@ def _open(told: Told) -> str:
     return f"Answer in a few words.\n\n{told.text}\n\nQuestion: {told.task}\nAnswer:"
 
 
-def _phrases(text: str, question: str) -> list[str]:
-    "Single words and pairs of them, but no stop word and no word of the question."
-    asked, counts = terms(question), Counter[str]()
+def _phrases(text: str) -> list[str]:
+    "Single words and pairs of them, with no stop word."
+    counts = Counter[str]()
     words = re.findall(r"[^\W_]+(?:[-,.][^\W_]+)*|'\w+|[^\w\s]", text.lower())
-    is_free = [word[0].isalnum() and word not in STOP_WORDS - {"one"} and not terms(word) & asked for word in words]
+    is_free = [word[0].isalnum() and word not in STOP_WORDS for word in words]
     for n, word in enumerate(words):
         if is_free[n]:
             counts.update([word, f"{word} {words[n + 1]}"] if any(is_free[n + 1 : n + 2]) else [word])
