@@ -213,7 +213,7 @@ def test_a_function_gets_the_users_own_order_and_gives_probabilities(scores, fir
 
 
 class Model(BaseHTTPRequestHandler):
-    "A chat model that looks the animal up in its prompt, and otherwise says A."
+    "A chat model that looks the animal up in its prompt, and otherwise guesses."
 
     def log_message(self, *arguments):
         pass
@@ -236,7 +236,7 @@ class Model(BaseHTTPRequestHandler):
         server.answered.append(prompt := asked["messages"][0]["content"])
         name = re.search(r"What does a (\w+)", prompt)[1]
         food = re.search(rf"(?i){name} eats (\w+)", prompt)
-        letter = re.search(rf"([A-D])\W+{food[1]}", prompt)[1] if food else "A"
+        letter = re.search(rf"([A-D])\W+{food[1]}", prompt)[1] if food else server.guess
         top = [{"token": f" {one}", "logprob": math.log(0.35 if one == letter else 0.05)} for one in "ABCD"]
         words = [{"token": "Answer", "top_logprobs": []}, {"token": f" {letter}", "top_logprobs": top}]
         choice = {"message": {"content": f"Answer: {letter}"}}
@@ -247,7 +247,7 @@ class Model(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
-        vars(server).update(answered=[], trouble=lambda asked: None, has_logprobs=True, holds="small.gguf")
+        vars(server).update(answered=[], trouble=lambda asked: None, has_logprobs=True, holds="small", guess="A")
         monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}/v1")
         monkeypatch.setenv("OPENAI_API_KEY", KEY)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -291,17 +291,28 @@ def test_no_answer_is_lost_or_asked_for_twice(cli, files, server, monkeypatch):
     assert process.wait() == -signal.SIGKILL
 
     server.trouble = lambda asked: None
-    assert cli(*command, "resumed").status == 0 and max(Counter(server.answered).values()) == 1
-    asked = len(server.answered)
-    assert cli(*command, "again").status == 0 and len(server.answered) == asked
+    assert cli(*command, "resumed").status == 0
+    asked = Counter(server.answered)
+    assert sum(times > 1 for times in asked.values()) == 3  # by which each run knows the model again
     assert not any(KEY.encode() in path.read_bytes() for path in Path().rglob("*") if path.is_file())
 
+    server.answered.clear()
     shutil.rmtree("cache/answers")
-    assert cli(*command, "whole", "--workers", 2).status == 0 and len(server.answered) == 2 * asked
+    assert cli(*command, "whole", "--workers", 2).status == 0 and Counter(server.answered) == Counter(set(asked))
+    assert cli(*command, "again").status == 0 and len(server.answered) == len(asked) + 3
     assert report("resumed") == report("again") == report("whole")
 
-    server.holds = "large.gguf"
-    assert cli(*command, "other").status == 0 and len(server.answered) == 3 * asked
+
+def test_a_server_that_changes_its_model_gets_no_stale_answers(server):
+    questions = animals(8).rename(columns={"gold fact": "facts"})
+    questions.loc[:5, "facts"] = "Iron rusts."
+    server.guess = "<think>"
+    with pytest.raises(InputError, match=r"is a tie.* 6 of 6 .*<think>"):
+        ablate(questions[:6], models="server:small")
+    assert any("6 of 8" in note and "<think>" in note for note in ablate(questions, models="server:small").notes)
+    for server.guess, food in {"A": "corn", "B": "fish"}.items():
+        rows = ablate(questions, models="server:small").predictions
+        assert set(rows[rows["condition"] == "none"]["prediction"]) == {food}
 
 
 def test_a_function_travels_to_a_scheduler(files):
@@ -322,7 +333,9 @@ def test_the_report_reads_on_a_phone_and_in_the_dark():
     nasty = "<script>document.title=1</script> $x$ " + "long" * 30
     questions = animals(20).assign(topic=nasty, story=nasty + pd.Series(range(20)).astype(str))
     questions["question"] += f" {nasty}"
-    page = ablate(questions, list(questions["gold fact"]), [looks_it_up, lambda *_: [0] * 4], by="topic").save("report")
+    page = ablate(questions, list(questions["gold fact"]), [looks_it_up, lambda *_: [0, 0, 0, 1]], by="topic").save(
+        "report"
+    )
     options = ChromeOptions()
     for flag in ["--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND"]:  # so that it can't call home
         options.add_argument(flag)

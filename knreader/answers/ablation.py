@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['NO_FACTS', 'borrowed_facts', 'under_each_condition', 'Contestant', 'ablate']
 
-# %% ../../nbs/answers/06_ablation.ipynb #1e850be9
+# %% ../../nbs/answers/06_ablation.ipynb #470af771
 import os
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +82,7 @@ def under_each_condition(
         found["oracle"] = ask("oracle", _with_facts(questions, [one.gold for one in questions]), NO_FACTS)
     return found
 
-# %% ../../nbs/answers/06_ablation.ipynb #a035ce83
+# %% ../../nbs/answers/06_ablation.ipynb #13e97b34
 @cache
 def _our_code() -> str:
     files = sorted(Path(knreader.__file__).parent.rglob("*"))
@@ -99,14 +101,19 @@ def _revision(model: Any, reader: Answerer) -> str:
     return digest(Path(source).expanduser(), entry.code and entry.code()) if source else _our_code()
 
 
+def _file(key: str) -> Path:
+    return cache_folder() / "answers" / key[:2] / f"{key}.safetensors"  # in many folders, so that none grows long
+
+
 def _kept(key: str, make: Callable[[], Arrays]) -> Arrays:
-    return cached(f"answers/{key[:2]}", key, make)  # in many folders, so that none grows long
+    "What was kept under a key, or else what is made now. That is not kept if it has `failed`."
+    found = cached(f"answers/{key[:2]}", key, make)
+    if found["failed"]:
+        with suppress(OSError):
+            _file(key).unlink()
+    return found
 
-
-def _is_kept(key: str) -> bool:
-    return os.path.exists(cache_folder() / "answers" / key[:2] / f"{key}.safetensors")
-
-# %% ../../nbs/answers/06_ablation.ipynb #9b783cab
+# %% ../../nbs/answers/06_ablation.ipynb #d2372056
 class Contestant:
     "A reader that is loaded, and what its answers are kept under."
 
@@ -117,9 +124,18 @@ class Contestant:
         address = os.environ["OPENAI_BASE_URL"] if isinstance(self.reader, ServerReader) else ""
         identity = digest(self.name, self.revision, address, strength, _our_code())
         self.identity = None if isinstance(self.reader, FunctionReader) else identity
+        self.warnings: list[str] = []  # about its reading of the real facts
+
+    def _failed(self, *scores: Array) -> Array:
+        return np.array(isinstance(self.reader, ServerReader) and any(np.ptp(one) == 0 for one in scores))
+
+    def reading(self, read: Callable[[Told], Array], told: Told) -> Arrays:
+        "One reading of text, in the form in which it is kept."
+        scores = read(told)
+        return {"scores": scores, "failed": self._failed(scores)}
 
     def _read_once(self, read: Callable[[Told], Array], told: Told) -> Array:
-        return _kept(digest(self.identity, told), lambda: {"scores": read(told)})["scores"]
+        return _kept(digest(self.identity, told), partial(self.reading, read, told))["scores"]
 
     def answer(self, condition: str, questions: list[Question], table: Facts) -> Arrays:
         "Some answers in the form in which they are kept, with the reader's warnings."
@@ -130,9 +146,31 @@ class Contestant:
         with held_back() as said:
             found = reader.predict(questions, table)
         answers = [(one.option, one.probabilities.tolist(), one.facts) for one in found]
-        return {"answers": to_array(answers), "said": to_array(said)}
+        warnings = [words for words in said if words.startswith("Warning")]
+        failed = self._failed(*(one.probabilities for one in found))
+        return {"answers": to_array(answers), "warnings": to_array(warnings), "failed": failed}
 
-# %% ../../nbs/answers/06_ablation.ipynb #8db7e894
+# %% ../../nbs/answers/06_ablation.ipynb #003640ae
+_WOBBLE = 0.05  # a server's probabilities move a little with what else it is computing
+
+
+def _recognise(who: Contestant, questions: list[Question]) -> None:
+    "Give a server the first identity whose kept answers it still gives."
+    probe: Any = copy(who.reader)
+    fresh, read = dict[Told, Arrays](), probe.read
+    probe.read = lambda told: fresh.setdefault(told, who.reading(read, told))["scores"]
+    with held_back():
+        probe.predict([replace(questions[n], facts=()) for n in sorted({0, len(questions) // 2, len(questions) - 1})])
+    for identity in (digest(who.identity, n) for n in count()):
+        keys = {digest(identity, told): found for told, found in fresh.items()}
+        kept = [(_kept(key, found.copy), found) for key, found in keys.items() if os.path.exists(_file(key))]
+        if all(np.allclose(old["scores"], new["scores"], atol=_WOBBLE) for old, new in kept):
+            break
+    who.identity = identity
+    for key, found in keys.items():
+        _kept(key, found.copy)
+
+# %% ../../nbs/answers/06_ablation.ipynb #ae835437
 _ONE_AT_A_TIME = threading.Lock()  # a reader is not meant for several threads
 
 
@@ -144,9 +182,11 @@ def _loaded_here(recipe: tuple[Any, ...], revision: str, our_code: str) -> Conte
     return contestant
 
 
-def _answer_on_worker(reader: tuple[Any, ...], condition: str, questions: list[Question], table: Facts) -> Arrays:
+def _answer_on_worker(reader: tuple[Any, ...], identity: str | None, *asked: Any) -> Arrays:
     with _ONE_AT_A_TIME, held_back():
-        return _loaded_here(*reader).answer(condition, questions, table)
+        contestant = _loaded_here(*reader)
+        contestant.identity = identity
+        return contestant.answer(*asked)
 
 
 def _result(future: Any) -> Any:
@@ -157,7 +197,21 @@ def _result(future: Any) -> Any:
     except (KilledWorker, CancelledError):
         raise InputError("the scheduler or its workers died; the same command carries on") from None
 
-# %% ../../nbs/answers/06_ablation.ipynb #44e3f788
+# %% ../../nbs/answers/06_ablation.ipynb #ac8a53d6
+_SOME_OF = re.compile(r"([\d,]+) of [\d,]+")
+
+
+def _merged(warnings: list[str], questions: int) -> list[str]:
+    alike = defaultdict[str, list[str]](list)
+    for words in warnings:
+        alike[_SOME_OF.sub("", words).partition(", such as")[0]].append(words)
+    merged = []
+    for same in alike.values():
+        total = sum(int(found[1].replace(",", "")) for found in map(_SOME_OF.search, same) if found)
+        merged.append(_SOME_OF.sub(f"{total:,} of {questions:,}", same[0], count=1))
+    return merged
+
+# %% ../../nbs/answers/06_ablation.ipynb #b2b4faa3
 def _ask(who: Contestant, client: Any, condition: str, questions: list[Question], table: Facts) -> list[Prediction]:
     "A reader's answers under one condition. Only those that are not in the cache are asked for."
     # Questions at a time. The small readers are quick, but open the table anew at each call.
@@ -168,25 +222,24 @@ def _ask(who: Contestant, client: Any, condition: str, questions: list[Question]
     jobs: list[Callable[[], Arrays]] = [partial(who.answer, condition, part, table) for part in parts]
     if client:
         sent = client.submit(partial(copy, table), pure=False)  # so that it travels once
-        there = partial(_answer_on_worker, (who.recipe, who.revision, _our_code()), condition)
+        there = partial(_answer_on_worker, (who.recipe, who.revision, _our_code()), who.identity, condition)
         for n, (part, key) in enumerate(zip(parts, keys, strict=True)):
-            if not (key and _is_kept(key)):
+            if not (key and os.path.exists(_file(key))):
                 jobs[n] = partial(_result, client.submit(partial(there, part), sent, pure=False))
 
-    answers, warnings = [], dict[str, str]()
+    answers, warnings = [], []
     with bar(f"{who.name}, {CONDITIONS[condition].lower()}", len(questions), "questions") as advance:
         for part, key, job in zip(parts, keys, jobs, strict=True):
             found = _kept(key, job) if key else job()
             for option, probabilities, facts in from_array(found["answers"]):
                 answers.append(Prediction(option, np.array(probabilities), tuple(Fact(*fact) for fact in facts)))
-            warnings |= {re.sub(r"[\d,]", "", words): words for words in from_array(found["said"])}
+            warnings += from_array(found["warnings"])
             advance(len(part))
     if condition == "facts":
-        for words in warnings.values():
-            say(words)
+        who.warnings = _merged(warnings, len(questions))
     return answers
 
-# %% ../../nbs/answers/06_ablation.ipynb #da0856fe
+# %% ../../nbs/answers/06_ablation.ipynb #6b9aa56d
 def _source(given: Any, content: object, otherwise: str) -> dict[str, str]:
     "The name and the digest of a file, or of what was given in memory."
     if isinstance(given, str | os.PathLike) and (path := Path(given).expanduser()).is_file():
@@ -223,7 +276,7 @@ def _caveats(questions: list[Question], table: Facts, unanswered: int) -> list[s
             for one in golden
         ),
     }
-    return [f"{count:,} of the questions {what}." for what, count in counts.items() if count]
+    return [f"{number:,} of the questions {what}." for what, number in counts.items() if number]
 
 
 def _unread(answers: dict[str, list[Prediction]]) -> list[str]:
@@ -234,7 +287,7 @@ def _unread(answers: dict[str, list[Prediction]]) -> list[str]:
     weak = f"Warning: the control is weak. It had facts for {spoiled:,} questions, and the real table for {real:,}."
     return [weak] if 2 * spoiled < real else []
 
-# %% ../../nbs/answers/06_ablation.ipynb #2c3af5a7
+# %% ../../nbs/answers/06_ablation.ipynb #5bda5515
 def ablate(
     questions: Any,  # a file, a DataFrame or a list of dictionaries
     kb: Any = None,  # a file, a list or a DataFrame of facts; the questions' own serve if there is none
@@ -263,16 +316,24 @@ def ablate(
     chosen = [usual_model(model, asks, fact_strength) for model in listed or [None]]
     contestants = [Contestant(model, asks, device, fact_strength) for model in chosen]
 
-    notes, rewired, trials = _caveats(asked, table, len(given) - len(asked)), _rewired(table, asked), list[Trial]()
+    with held_back() as notes:
+        rewired = _rewired(table, asked)
+    notes += _caveats(asked, table, len(given) - len(asked))
+    trials: list[Trial] = []
     for note in told + notes:
         say(note)
     with connect(scheduler, workers or 1) if workers or scheduler else nullcontext() as client:
         for who in contestants:
+            if isinstance(who.reader, ServerReader):
+                _recognise(who, without_labels(asked))
             found = under_each_condition(partial(_ask, who, client), without_labels(asked), table, rewired)
+            if not any(np.ptp(one.probabilities) for own in found.values() for one in own):
+                cause = f"every answer of {who.name} is a tie, so there is no verdict."
+                raise InputError(" ".join([cause, *who.warnings]))
             found["facts"] = with_capitals(asked, found["facts"], kb)
             name = f"{who.name} ({len(trials) + 1})" if any(one.model == who.name for one in trials) else who.name
             trials.append(Trial(name, who.revision, asked, found))
-            for note in doubts(asked, found["facts"], who.reader, has_table=bool(table)) + _unread(found):
+            for note in who.warnings + doubts(asked, found["facts"], who.reader, bool(table)) + _unread(found):
                 notes.append(f"{name}: {note}")
                 say(notes[-1])
     sources = {"questions": _source(questions, repr(asked), "the given questions")}

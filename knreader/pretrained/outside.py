@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['FUNCTION', 'RETRIES', 'facts_with_capitals', 'as_probabilities', 'FunctionReader', 'ServerReader']
 
-# %% ../../nbs/pretrained/04_outside.ipynb #f912ad05
+# %% ../../nbs/pretrained/04_outside.ipynb #d54fa715
 import os
 import re
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from string import ascii_uppercase
@@ -79,13 +79,15 @@ def _function_in(source: str) -> Any:
 
 FUNCTION = Reader("function", "any", load=lambda own, _: FunctionReader(own if callable(own) else _function_in(own)))
 
-# %% ../../nbs/pretrained/04_outside.ipynb #52b4797d
+# %% ../../nbs/pretrained/04_outside.ipynb #98e0de4e
 def _named(reply: str, options: tuple[str, ...]) -> Array:
-    "1 for the option whose text a reply is, or else whose letter comes first in it."
-    letters = ascii_uppercase[: len(options)]
-    same = np.array([reply.strip(" .\n").lower() == option.rstrip(".").lower() for option in options], float)
-    first = re.search(rf"\b(?![AI] [a-z])[{letters}]\b", reply)  # and not the word A or I
-    return same if same.any() or not first else np.eye(len(options))[letters.index(first[0])]
+    "1 for the option whose letter a reply is, or else whose text it is, or else whose letter comes first in it."
+    letters, bare = list(ascii_uppercase[: len(options)]), reply.strip(" .()*\n")
+    same = np.array([bare.lower() == option.strip(" .()*").lower() for option in options], float)
+    found = [one for one in re.findall(r"\b(?![AI] (?!is\b)[a-z])[A-Z]\b", reply) if one in letters]  # not the word A
+    if bare in letters or (found and not same.any()):
+        return np.array([letter == found[0] for letter in letters], float)
+    return same
 
 
 def _letter_chances(tokens: list[Any], count: int) -> Array:
@@ -97,7 +99,7 @@ def _letter_chances(tokens: list[Any], count: int) -> Array:
             chances[number[letter]] += np.exp(one.logprob)
     return chances
 
-# %% ../../nbs/pretrained/04_outside.ipynb #6ea63ac3
+# %% ../../nbs/pretrained/04_outside.ipynb #f1742c2a
 RETRIES = 5
 _INSTRUCTION = "Reply with only the letter of the right option.\n\n"
 
@@ -115,6 +117,7 @@ class ServerReader(TextReader):
         self.name, self.key = name, os.environ.get("OPENAI_API_KEY", "").strip() or "no-key"
         self.client = openai.OpenAI(base_url=address, api_key=self.key, max_retries=RETRIES)
         self.wishes: dict[str, Any] = {"logprobs": True, "top_logprobs": 20}  # the most that servers allow
+        self.unnamed: list[str] = []  # replies that named no option, of which the user is still to be told
 
     def revision(self) -> str:
         "What the server says that it holds. llama.cpp answers to any name."
@@ -148,8 +151,16 @@ class ServerReader(TextReader):
             raise InputError(f"a server's model chooses among up to 26 options, and not {len(told.options)}")
         reply = self._reply(_INSTRUCTION + lettered(told._replace(facts=facts_with_capitals(told))))
         named = _named(reply.message.content or "", told.options)
+        if not named.any():
+            self.unnamed.append((reply.message.content or "").replace(self.key, "[key]"))
         chances = _letter_chances((reply.logprobs and reply.logprobs.content) or [], len(told.options))
         return as_probabilities(chances / chances.sum() if named[chances.argmax()] and chances.any() else named)
+
+    def warnings(self, told: Sequence[Told]) -> list[str]:
+        replies = self.unnamed.copy()
+        self.unnamed.clear()
+        words = f"Warning: in {len(replies):,} of {len(told):,} readings, the server's reply named no option"
+        return [f"{words}, such as {replies[0][:60]!r}."] if replies else []
 
 
 add_reader(Reader("server", "any", load=lambda name, _: ServerReader(name)))
