@@ -61,7 +61,7 @@ def ending_scores(model: Any, prompt: list[int], endings: Sequence[list[int]]) -
     each = logits.log_softmax(1).gather(1, tokens[scored, None].to(model.device))[:, 0]
     return np.bincount(owner[scored].numpy(), each.cpu().numpy(), len(endings))
 
-# %% ../../nbs/pretrained/01_language.ipynb #01cef732
+# %% ../../nbs/pretrained/01_language.ipynb #9598a1c6
 _MOST_WRITTEN = 40  # tokens of an answer
 _MOST_TOKENS = 2048  # of a prompt; a CPU takes too long over more
 _TOGETHER = 10  # endings in one pass
@@ -98,10 +98,11 @@ class Causal:
             )
             before, after = self.tokenizer(marks.rsplit(GAP, 1), add_special_tokens=False).input_ids
             return [*before, *self.tokens(text), *after]
-        start = self.tokenizer("x").input_ids[0]
+        facts, gap, story = text.rpartition("\n\n")  # apart, so that the story's tokens don't depend on the facts
+        tokens, start = self.tokens(facts + gap) + self.tokens(story), self.tokenizer("x").input_ids[0]
         if start in self.tokenizer.all_special_ids:
-            return [start, *self.tokens(text)]
-        return self.tokens(text) or [self.tokenizer.eos_token_id]  # the end of some other text
+            return [start, *tokens]
+        return tokens or [self.tokenizer.eos_token_id]  # the end of some other text
 
     def choose(self, text: str, endings: Sequence[str], is_task: bool) -> Array:
         "The probability of each ending, given that the text has one of them."
