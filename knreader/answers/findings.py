@@ -192,7 +192,7 @@ def check_folder(folder: Path) -> None:
 def _with_own_columns(row: dict[str, Any], question: Question) -> dict[str, Any]:
     return row | {f"own_{name}" if name in row else name: value for name, value in question.other.items()}
 
-# %% ../../nbs/answers/05_findings.ipynb #2aa9e77c
+# %% ../../nbs/answers/05_findings.ipynb #8403556a
 @dataclass(frozen=True, repr=False)
 class Ablation:
     "What `ablate` found. It shows itself in a notebook."
@@ -260,7 +260,7 @@ class Ablation:
         "Write the report into a folder, and return the path of its page."
         check_folder(folder := Path(os.path.expanduser(folder)))
         tables, plot = self._tables(), self.plot
-        picture = base64.b64encode(plot.render("svg").replace(b"'DejaVu Sans'", b"sans-serif")).decode()
+        picture = base64.b64encode(plot.svg()).decode()
         shown = vars(self) | {"tables": tables, "plot": plot, "picture": picture, "version": __version__}
         write_text(folder / "index.html", templates().get_template("ablation.html").render(shown))
         for stale in _FILES[1:]:

@@ -180,7 +180,7 @@ def legend_above(axis: Axes) -> None:
         legend.set_in_layout(False)
         axis.set_title(" ", pad=14)  # room for it
 
-# %% ../../nbs/study/05_exhibits.ipynb #ca120461
+# %% ../../nbs/study/05_exhibits.ipynb #4a71ddf2
 @dataclass(frozen=True)
 class Plot:
     "A titled figure, with a note that says where its figures came from."
@@ -195,15 +195,18 @@ class Plot:
         "The title and the note, as Markdown."
         return f"**{as_markdown(self.title.rstrip('.'))}.** {as_markdown(self.note)}".rstrip()
 
-    def render(self, suffix: str) -> bytes:
-        "The plot as a PNG, SVG or PDF file."
+    def _render(self, suffix: str) -> bytes:
         metadata = {"png": {"Description": self.caption}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
         with theme():
             self.figure.savefig(file := BytesIO(), format=suffix, dpi=110, metadata=metadata[suffix])
         return file.getvalue()
 
+    def svg(self) -> bytes:
+        "The plot for a web page, in the browser's own typeface."
+        return self._render("svg").replace(b"'DejaVu Sans'", b"sans-serif")
+
     def _repr_png_(self) -> bytes:
-        return self.render("png")
+        return self._render("png")
 
     def _ipython_display_(self) -> None:
         from IPython.display import Image, Markdown, display
@@ -217,7 +220,7 @@ class Plot:
         "Write the plot as PNG, SVG and PDF, and its caption as Markdown."
         for suffix in ("png", "svg", "pdf"):
             with atomic(folder / f"{self.name}.{suffix}") as draft:
-                draft.write_bytes(self.render(suffix))
+                draft.write_bytes(self._render(suffix))
         write_text(folder / f"{self.name}.caption.md", self.caption + "\n")
 
 # %% ../../nbs/study/05_exhibits.ipynb #57d75ba4
