@@ -59,7 +59,9 @@ def test_conceptnet_is_used_when_it_is_there():
 def test_a_cold_start_compiles_nothing_and_loads_no_tagger(monkeypatch, tmp_path):
     monkeypatch.setenv("KNREADER_CACHE", str(tmp_path / "cold"))
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    done = shell("knreader", "ask", "-", "--question", QUESTION, "--kb", "facts.csv", "--model", "fact-reader", input=STORY)
+    done = shell(
+        "knreader", "ask", "-", "--question", QUESTION, "--kb", "facts.csv", "--model", "fact-reader", input=STORY
+    )
     imported = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
     assert done.out.startswith("Answer: ") and "torch" in imported and not {"spacy", "matplotlib"} & imported
     assert not (tmp_path / "cold" / "kernels").exists()

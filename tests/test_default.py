@@ -46,6 +46,13 @@ def scores_of(story, question, options, facts):
             "Ann",
         ),
         ("Will came first in the race, and Sam last.", "The winner was ___.", [], [], "Will"),
+        (
+            "",
+            "What is a baby puffin called?",
+            [],
+            ["Puffin chicks are known as pufflings.", "Dolphins live in groups called pods."],
+            "pufflings",
+        ),
         ("We met Dan and Dana.", "Then ___ sang.", ["Dan", "Dana"], ["Dana sings well."], "Dana"),
     ],
 )

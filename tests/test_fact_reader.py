@@ -111,7 +111,8 @@ def test_the_fact_that_ties_an_option_to_the_question_decides(model, story, ques
 IDLE = [
     (PANTRY, "Pandas eat ___.", "bamboo fish", "Seals eat fish."),
     ("A goat and a wolf came by.", "The ___ ate the grass.", "goat wolf", "Wolves eat meat."),
-    ("The goat broke the gate with its horns. A bull ran.", "The ___ broke the gate with its horns.", "goat bull", "Bulls have horns."),
+    ("The goat broke the gate with its horns. A bull ran.", "The ___ broke the gate with its horns.", "goat bull",
+     "Bulls have horns."),
     ("A red dye called madder stains the wool.", "The red dye that stains is ___.", "madder wool", "Wool is red."),
 ]  # fmt: skip
 

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from conftest import ROOT
 
 from knreader.ask import ask
@@ -118,7 +117,7 @@ def test_a_missing_path_names_the_folder_that_was_searched(call):
         *({"question": value} for value in (None, [QUESTION])),
         *({"candidates": value} for value in (7, ["fox", None], [["fox", "hen"]], b"fox,hen")),
         *({"options": value} for value in (7, ["fox", None], ["fox", float("nan")])),
-        {"model": torch.nn.Identity()},
+        {"model": 7},
         {"kb": 7},
     ],
     ids=repr,

@@ -36,9 +36,7 @@ def test_a_language_model_shows_what_its_facts_changed(cli):
     assert change and told.evidence["no_facts"] == {"answer": bare.answer, "change": pytest.approx(change)}
     assert ask(STORY.upper(), QUESTION, "dog,hen,fox", model="lm:toy").scores == bare.scores
 
-    Path("one.txt").write_text(
-        f"1 {' '.join(tokenize(STORY))}\n2 The XXXXX laid an egg .\then\t\tdog|fox|hen\n"
-    )
+    Path("one.txt").write_text(f"1 {' '.join(tokenize(STORY))}\n2 The XXXXX laid an egg .\then\t\tdog|fox|hen\n")
     assert json.loads(cli("evaluate", "one.txt", "--model", "lm:toy", "--json").out)["predictions"] == [bare.answer]
 
 

@@ -222,7 +222,10 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_written_cases_and_their_readers_are_the_ones_that_were_measured():
-    halves = json.loads((ROOT / "results" / "measured" / "written_cases.json").read_text())["halves"]
+    halves = {}
+    for name, start in {"written_cases": "", "ordinary_cases": "ordinary_"}.items():
+        measured = json.loads((ROOT / "results" / "measured" / f"{name}.json").read_text())
+        halves |= {start + half: own for half, own in measured["halves"].items()}
     present = {path.stem: (digest(read_cases(path.stem)), weights_digest()) for path in CASES.iterdir()}
     assert {half: (own["cases"], own["weights"]) for half, own in halves.items()} == present, "run exp_written_cases"
 

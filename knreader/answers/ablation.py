@@ -16,7 +16,6 @@ from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -150,26 +149,6 @@ class Contestant:
         failed = self._failed(*(one.probabilities for one in found))
         return {"answers": to_array(answers), "warnings": to_array(warnings), "failed": failed}
 
-# %% ../../nbs/answers/06_ablation.ipynb #003640ae
-_WOBBLE = 0.05  # a server's probabilities move a little with what else it is computing
-
-
-def _recognise(who: Contestant, questions: list[Question]) -> None:
-    "Give a server the first identity whose kept answers it still gives."
-    probe: Any = copy(who.reader)
-    fresh, read = dict[Told, Arrays](), probe.read
-    probe.read = lambda told: fresh.setdefault(told, who.reading(read, told))["scores"]
-    with held_back():
-        probe.predict([replace(questions[n], facts=()) for n in sorted({0, len(questions) // 2, len(questions) - 1})])
-    for identity in (digest(who.identity, n) for n in count()):
-        keys = {digest(identity, told): found for told, found in fresh.items()}
-        kept = [(_kept(key, found.copy), found) for key, found in keys.items() if os.path.exists(_file(key))]
-        if all(np.allclose(old["scores"], new["scores"], atol=_WOBBLE) for old, new in kept):
-            break
-    who.identity = identity
-    for key, found in keys.items():
-        _kept(key, found.copy)
-
 # %% ../../nbs/answers/06_ablation.ipynb #ae835437
 _ONE_AT_A_TIME = threading.Lock()  # a reader is not meant for several threads
 
@@ -287,7 +266,7 @@ def _unread(answers: dict[str, list[Prediction]]) -> list[str]:
     weak = f"Warning: the control is weak. It had facts for {spoiled:,} questions, and the real table for {real:,}."
     return [weak] if 2 * spoiled < real else []
 
-# %% ../../nbs/answers/06_ablation.ipynb #5bda5515
+# %% ../../nbs/answers/06_ablation.ipynb #0665465d
 def ablate(
     questions: Any,  # a file, a DataFrame or a list of dictionaries
     kb: Any = None,  # a file, a list or a DataFrame of facts; the questions' own serve if there is none
@@ -324,8 +303,6 @@ def ablate(
         say(note)
     with connect(scheduler, workers or 1) if workers or scheduler else nullcontext() as client:
         for who in contestants:
-            if isinstance(who.reader, ServerReader):
-                _recognise(who, without_labels(asked))
             found = under_each_condition(partial(_ask, who, client), without_labels(asked), table, rewired)
             if not any(np.ptp(one.probabilities) for own in found.values() for one in own):
                 cause = f"every answer of {who.name} is a tie, so there is no verdict."

@@ -68,7 +68,7 @@ def with_rows(earlier: dict[str, Any], rows: list[dict[str, Any]], data: str) ->
     merged = {(row["Task"], row["Reader"]): row for row in kept + rows}
     return {"version": 1, "weights": votes_digest(), "kinds": kinds, "rows": list(merged.values())}
 
-# %% ../../nbs/exp_shipped.ipynb #5ce7abb3
+# %% ../../nbs/exp_shipped.ipynb #b7653378
 _MEASURES = {
     "correlation": "Rank correlation",
     "found": "Finds the largest",
@@ -118,6 +118,7 @@ def votes_table(measured: dict[str, Any]) -> Table:
     note = (
         "Accuracy in % of the shipped readers with default settings, on the same validation questions in each column."
         f" The book is OpenBookQA's, and the 30 facts are drawn from it. Scored with {kinds}."
+        " Flan-T5, which is also part of pretrained, was trained on MCTest's stories, and may have read the books."
     )
     rows = sorted(measured["rows"], key=lambda row: row["Task"])
     return Table("shipped_votes", "Facts that are beside the point", rows, note)

@@ -179,7 +179,7 @@ class EncoderDecoder:
         said = self._run(task, [], _MOST_WRITTEN, return_scores=True, length_penalty=False)
         return self.model.tokenizer.decode(list(map(self.id_of, said.hypotheses[0]))), math.exp(said.scores[0])
 
-# %% ../../nbs/pretrained/01_language.ipynb #136f62d0
+# %% ../../nbs/pretrained/01_language.ipynb #fe760f6c
 LANGUAGE_MODEL = "openai-community/gpt2"  # of plain `lm`
 _MOST_AFTER = 40  # words after the blank
 _LAST_WORDS = 40  # of the story, for an instructed model to continue
@@ -188,6 +188,9 @@ _PROPOSED = 10  # candidates, at most
 _FAINT = 0.01  # a candidate with less of the best one's probability is not proposed
 _CAPITALS = re.compile(r'(^|[.!?]"? )"?\w|\bi\b')
 _FEW_WORDS = re.compile(r"\w[\w'-]*( \w[\w'-]*){0,2}")
+_NO_ANSWER = re.compile(
+    r"^blank is |^[(\[]?\w{1,3}[)\]]$"
+)  # Flan-T5 may name an option, such as (d), where there is none
 _SCREENED = 300  # words and phrases of a text, the commonest first
 
 
@@ -244,7 +247,7 @@ class LanguageReader(TextReader):
 
     def _written(self, told: Told) -> tuple[str, float]:
         answer, probability = self.model.write(_open(told))
-        return answer.strip().rstrip(".").removeprefix("blank is "), probability  # as Flan-T5 likes to put it
+        return _NO_ANSWER.sub("", answer.strip().rstrip(".")), probability
 
     def _with_phrases(self, told: Told, proposed: list[str]) -> list[str]:
         "Some candidates, and the likeliest other words and phrases of the story and the facts."
@@ -267,8 +270,9 @@ class LanguageReader(TextReader):
         "A model may garble a strange name, so a word that it was not given has to beat those that it was."
         answer, probability = self._written(told)
         is_given = terms(answer) <= terms(f"{told.text} {told.question} yes")
-        if _FEW_WORDS.fullmatch(answer) and not is_given and (rivals := self._with_phrases(told, [])):
-            options = tuple(sorted([answer.lower(), *rivals]))
+        is_doubtful = not answer or (_FEW_WORDS.fullmatch(answer) and not is_given)
+        if is_doubtful and (rivals := self._with_phrases(told, [])):
+            options = tuple(sorted(filter(None, [answer.lower(), *rivals])))
             scores = self.read(told._replace(options=options))
             return options[scores.argmax()], float(scores.max())
         return answer or "(no answer)", probability

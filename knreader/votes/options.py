@@ -164,7 +164,7 @@ def _looks(reply: Reply, shown: Question) -> Evidence:
     statements = [{"option": option} | one for option, one in zip(shown.options, reply.statements, strict=True)]
     return {"attention": attention, "sentence": shown.story[best["start"] : best["end"]], "statements": statements}
 
-# %% ../../nbs/votes/04_options.ipynb #7c2b6984
+# %% ../../nbs/votes/04_options.ipynb #5e36c7bd
 @dataclass
 class ChoiceAnswerer(Answerer):
     "A reader of multiple-choice questions."
@@ -183,9 +183,9 @@ class ChoiceAnswerer(Answerer):
         each = self._facts(questions, kb)
         replies = self.read(questions if self.counts_votes else list(map(pasted, questions, each)))
         rows = [reply.probabilities for reply in replies]
-        if self.counts_votes and (kb or any(each)):
+        if self.counts_votes and (kb is not None or any(each)):
             for n in counted(range(len(rows)), "Counting votes", len(rows), "questions"):
-                if kb or each[n]:
+                if kb is not None or each[n]:
                     rows[n] = choice_tally(as_prose(questions[n]), rows[n], each[n], self.strength).probabilities()
         return list(map(predicted, questions, rows, each))
 
