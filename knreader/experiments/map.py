@@ -51,7 +51,7 @@ def _rows(cells: list[dict[str, Any]]) -> pd.DataFrame:
         rows.append(row | {"Verdict": helpfulness(gain, over_control, len(cells)) + _mark(cell["model"], cell["task"])})
     return pd.DataFrame(rows)
 
-# %% ../../nbs/exp_map.ipynb #dcd3ea0b
+# %% ../../nbs/exp_map.ipynb #eb1658c8
 def map_exhibits(measured: dict[str, Any]) -> tuple[Table, Plot]:
     "Every cell's figures, and a picture of its gain over the control."
     cells = measured["cells"]
@@ -71,7 +71,7 @@ def map_exhibits(measured: dict[str, Any]) -> tuple[Table, Plot]:
         [axis] = figure.axes
         scale = {"cmap": "RdBu", "vmin": -20, "vmax": 20, "cbar_kws": {"label": "Gain over the control (points)"}}
         sns.heatmap(means, annot=texts, fmt="", linewidths=2, ax=axis, **scale)
-        axis.set(xlabel="", ylabel="", xticklabels=[f"{task}, with {TASKS[task]}" for task in means.columns])
+        axis.set(xlabel="", ylabel="", xticklabels=[f"{task},\nwith {TASKS[task]}" for task in means.columns])
         axis.tick_params(labeltop=True, labelbottom=False, rotation=0)
         axis.grid(False)
     return Table("map", _TITLE, frame, f"Accuracy in %. {note}"), Plot("map", _TITLE, figure, note)

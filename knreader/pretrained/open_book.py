@@ -7,7 +7,7 @@ __all__ = ['OPEN_BOOK', 'SHIPPED', 'OpenBookConfig', 'configure_open_book', 'sta
            'claims_of', 'with_borrowed_facts', 'Adapter', 'with_adapters', 'choice_loss', 'steps_of', 'rate_share',
            'tune', 'load_adapters', 'split_questions', 'split_options', 'OpenBookAnswerer']
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #74d96813
+# %% ../../nbs/pretrained/03_open_book.ipynb #760c8413
 import math
 import time
 from bisect import bisect_left
@@ -57,7 +57,7 @@ from ..knowledge.lookup import SMALL_TABLE, Table, terms, weighted
 from ..knowledge.tables import own_facts, stored_facts
 from .cross_encoder import Tuned, load_tuned, save_tuned
 from ..votes.matching import WEIGHTS
-from ..votes.options import capitalised
+from ..votes.options import capitalised, with_a_say
 
 # %% ../../nbs/pretrained/03_open_book.ipynb #10046ce5
 @dataclass(frozen=True)
@@ -435,7 +435,7 @@ def _score(run: Run, split: str) -> tuple[Scores, Cases]:
 
 OPEN_BOOK = Study("openbook", OpenBookConfig, configure_open_book, _provenance, _train, _score, "stories", _predict)
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #d07b7899
+# %% ../../nbs/pretrained/03_open_book.ipynb #71bc5c4e
 SHIPPED = WEIGHTS / "open-book.safetensors"
 
 
@@ -447,6 +447,17 @@ def _without(options: Sequence[Claim], facts: Sequence[str]) -> list[Claim]:
     return [replace(one, facts=tuple(fact for fact in one.facts if fact not in facts)) for one in options]
 
 
+def _story_first(question: Question, claims: list[Claim]) -> list[Claim]:
+    if not question.story:
+        return claims
+    allowed = with_a_say(question, [fact for claim in claims for fact in claim.sources])
+    kept = [[n for n, fact in enumerate(claim.sources) if fact in allowed] for claim in claims]
+    return [
+        replace(claim, facts=tuple(claim.facts[n] for n in own), sources=tuple(claim.sources[n] for n in own))
+        for claim, own in zip(claims, kept, strict=True)
+    ]
+
+
 class OpenBookAnswerer(Answerer):
     "A tuned cross-encoder with its retriever."
 
@@ -454,19 +465,22 @@ class OpenBookAnswerer(Answerer):
         self.tuned = load_adapters(Path(path or SHIPPED), device)
         self.retriever, self.count = Retriever(self.tuned.config.retriever, device), self.tuned.config.facts
         self.notes = [SAMPLE_READER_NOTICE] if self.tuned.kind == "sample" else []
+        self.is_shipped = not path
+
+    def _claims(self, questions: Sequence[Question], kb: Path | Facts | None) -> list[list[Claim]]:
+        each = claims_of(self.retriever, Table(kb), self.count, questions)
+        return list(map(_story_first, questions, each)) if self.is_shipped else each
 
     def predict(self, questions: Sequence[Question], kb: Path | Facts | None = None) -> list[Prediction]:
         if not kb and not any(one.facts or one.story for one in questions):
             say("There are no facts and no story, so the model answers from what it knows. Give facts with --kb.")
-        claims = claims_of(self.retriever, Table(kb), self.count, questions)
+        claims = self._claims(questions, kb)
         each = zip(questions, self.tuned.read(_pairs(self.tuned, claims)), claims, strict=True)
         return [predicted(question, softmax(row), _facts_read(own).values()) for question, row, own in each]
 
     def explain(self, question: Question, kb: Path | Facts | None = None) -> tuple[dict[str, float], Evidence]:
         asked, options = capitalised(question.question, {"i"}, starts=[0]), tuple(map(uncased, question.options))
-        [claims] = claims_of(
-            self.retriever, Table(kb), self.count, [Question(1, uncased(question.story), asked, options)]
-        )
+        [claims] = self._claims([Question(1, uncased(question.story), asked, options)], kb)
         facts = list(sources := _facts_read(claims))
         log_odds: dict[Claim, float] = {}  # a claim that a removal leaves as it was is not read again
 
