@@ -74,10 +74,10 @@ def test_the_search_finds_the_deciding_facts_of_the_ordinary_cases(half):
 @downloads
 @pytest.mark.parametrize("half", ["development", "unseen"])
 def test_the_ordinary_cases_get_their_published_answers(half):
-    "A quarter of them, three of each kind. Another processor's rounding may turn one."
+    "Two of each kind; exp_written_cases asks them all. Another processor's rounding may turn one."
     published = json.loads((ROOT / "results" / "measured" / "ordinary_cases.json").read_text())["halves"][half]
     answers, lost = dict(zip(published["id"], published["answers"]["Default reader"], strict=True)), []
-    for case in sorted(read_cases(f"ordinary_{half}"), key=lambda case: case["kind"])[::4]:
+    for case in sorted(read_cases(f"ordinary_{half}"), key=lambda case: case["kind"])[::6]:
         scores = scores_of(case["story"], case["question"], case.get("options", ()), case["facts"])
         given, right = (
             max(scores, key=scores.get),

@@ -7,14 +7,14 @@ __all__ = ['OPEN_BOOK', 'SHIPPED', 'OpenBookConfig', 'configure_open_book', 'sta
            'claims_of', 'with_borrowed_facts', 'Adapter', 'with_adapters', 'choice_loss', 'steps_of', 'rate_share',
            'tune', 'load_adapters', 'split_questions', 'split_options', 'OpenBookAnswerer']
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #760c8413
+# %% ../../nbs/pretrained/03_open_book.ipynb #70bbd958
 import math
 import time
 from bisect import bisect_left
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ from ..data.text import sentences, uncased, written
 from ..knowledge.effects import Removals, taken_away
 from ..knowledge.english import in_english
 from ..knowledge.facts import Facts, sentence_facts
-from ..knowledge.lookup import SMALL_TABLE, Table, terms, weighted
+from ..knowledge.lookup import SMALL_TABLE, Search, Table, terms, weighted
 from ..knowledge.tables import own_facts, stored_facts
 from .cross_encoder import Tuned, load_tuned, save_tuned
 from ..votes.matching import WEIGHTS
@@ -435,7 +435,7 @@ def _score(run: Run, split: str) -> tuple[Scores, Cases]:
 
 OPEN_BOOK = Study("openbook", OpenBookConfig, configure_open_book, _provenance, _train, _score, "stories", _predict)
 
-# %% ../../nbs/pretrained/03_open_book.ipynb #71bc5c4e
+# %% ../../nbs/pretrained/03_open_book.ipynb #ea688949
 SHIPPED = WEIGHTS / "open-book.safetensors"
 
 
@@ -447,10 +447,10 @@ def _without(options: Sequence[Claim], facts: Sequence[str]) -> list[Claim]:
     return [replace(one, facts=tuple(fact for fact in one.facts if fact not in facts)) for one in options]
 
 
-def _story_first(question: Question, claims: list[Claim]) -> list[Claim]:
+def _story_first(search: Search, question: Question, claims: list[Claim]) -> list[Claim]:
     if not question.story:
         return claims
-    allowed = with_a_say(question, [fact for claim in claims for fact in claim.sources])
+    allowed = with_a_say(question, search.facts_for(question))
     kept = [[n for n, fact in enumerate(claim.sources) if fact in allowed] for claim in claims]
     return [
         replace(claim, facts=tuple(claim.facts[n] for n in own), sources=tuple(claim.sources[n] for n in own))
@@ -468,8 +468,8 @@ class OpenBookAnswerer(Answerer):
         self.is_shipped = not path
 
     def _claims(self, questions: Sequence[Question], kb: Path | Facts | None) -> list[list[Claim]]:
-        each = claims_of(self.retriever, Table(kb), self.count, questions)
-        return list(map(_story_first, questions, each)) if self.is_shipped else each
+        each = claims_of(self.retriever, search := Search(kb), self.count, questions)
+        return list(map(partial(_story_first, search), questions, each)) if self.is_shipped else each
 
     def predict(self, questions: Sequence[Question], kb: Path | Facts | None = None) -> list[Prediction]:
         if not kb and not any(one.facts or one.story for one in questions):
