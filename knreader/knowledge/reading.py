@@ -21,10 +21,10 @@ from ..core.cache import Array
 from ..core.files import InputError, counted, say
 from ..core.readers import BLANKS, Answerer, Evidence, Fact, Prediction, Question, predicted
 from ..data.text import plain, written
-from .effects import Removals, taken_away
+from .effects import Removals, Span, taken_away
 from .english import in_english, names_in
 from .facts import Facts, as_written
-from .lookup import Search, Span, bears_on, passages
+from .lookup import Search, bears_on, passages
 from .retrieval import spaced
 from .tables import own_facts
 
@@ -177,8 +177,9 @@ class TextReader(Answerer):
 
 def _in_english(facts: Sequence[Fact], question: Question) -> list[str]:
     "Only a triple needs the grammar, which takes a moment to load."
-    words = re.findall(r"\w+", " ".join([question.story, question.question, *question.options]).lower())
-    names = names_in(words) if any(fact.relation for fact in facts) else set()
+    names: set[str] = set()
+    if any(fact.relation for fact in facts):
+        names = names_in(re.findall(r"\w+", " ".join([question.story, question.question, *question.options]).lower()))
     return [in_english(fact, names) if fact.relation else as_written(fact.subject) for fact in facts]
 
 

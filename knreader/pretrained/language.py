@@ -183,6 +183,7 @@ class EncoderDecoder:
 LANGUAGE_MODEL = "openai-community/gpt2"  # of plain `lm`
 _MOST_AFTER = 40  # words after the blank
 _LAST_WORDS = 40  # of the story, for an instructed model to continue
+_FLOOR = 1e-4  # added to a candidate's probability as the next word, so that none is ruled out
 _SPARE = 40  # tokens for the words of the prompt itself, and for a chat template
 _PROPOSED = 10  # candidates, at most
 _FAINT = 0.01  # a candidate with less of the best one's probability is not proposed
@@ -240,9 +241,8 @@ class LanguageReader(TextReader):
         scores = self.model.choose(lettered(told), letters, is_task=True)
         if has_blank:
             end = " ".join(told.story.split()[-_LAST_WORDS:])
-            scores = scores * np.sqrt(
-                self._as_next_word(told._replace(story=end, facts=())) + 1e-4
-            )  # no candidate is ruled out
+            as_next_word = self._as_next_word(told._replace(story=end, facts=()))
+            scores = scores * np.sqrt(as_next_word + _FLOOR)
         return scores / float(scores.sum())
 
     def _written(self, told: Told) -> tuple[str, float]:
