@@ -40,12 +40,14 @@ EMPTY = Condition("Empty memory", "CN", _KNREADER | {"facts": 0}, against=WEIGHT
 
 # %% ../../nbs/exp_gain.ipynb #f25a42f0
 _ALONE = {"kn-kn": (70.85, 66.32), "ctx-kn": (70.80, 66.32), "kn-ctx": (71.20, 67.96)}  # Table 4
+_ALONE_EMPTY = _KNREADER | {"interactions": "kn-kn", "facts": 0}
 _FROZEN = Condition("AS Reader with weights, vectors frozen", "CN", _WEIGHTED | {"freeze": 0.25}, against=WEIGHTED)
 VARIANTS = [
     *(
         Condition(interaction_label(name), "CN", _KNREADER | {"interactions": name}, published, against=PLAIN)
         for name, published in _ALONE.items()
     ),
+    Condition(f"{interaction_label('kn-kn')}, empty memory", "CN", _ALONE_EMPTY, against=PLAIN),
     Condition("AS Reader, over all words", "CN", _AS_READER | {"pooling": "normalised-story"}, against=PLAIN, seeds=1),
     _FROZEN,
     Condition("KnReader, vectors frozen", "CN", _KNREADER | {"freeze": 0.25}, against=_FROZEN),
